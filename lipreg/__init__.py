@@ -1,0 +1,25 @@
+"""Lung CT registration with Lipschitz-bounded neural deformation fields."""
+
+from importlib import import_module
+from typing import Any
+
+from lipreg.errors import InputError, LipregError, RegistrationError
+
+# Public names and their modules. They load on first use, so that `lipreg --help` needs no torch.
+_LAZY = {
+    "Result": "lipreg.result",
+    "load": "lipreg.result",
+    "register": "lipreg.pair",
+}
+
+__all__ = ["InputError", "LipregError", "RegistrationError", *_LAZY]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'lipreg' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,54 @@
+"""Ways to share a Lipschitz budget K among a network's components."""
+
+import math
+from typing import Literal, get_args
+
+import numpy as np
+
+from lipreg.errors import InputError
+
+Allocation = Literal["uniform", "all-first", "linear", "exponential", "cosine"]
+ALLOCATIONS: tuple[Allocation, ...] = get_args(Allocation)
+
+
+def allocate(
+    budget: float, components: int, strategy: Allocation = "uniform", *, k_min: float | None = None
+) -> list[float]:
+    """Shares, from the first component to the last, whose product is `budget`.
+
+    The linear, exponential and cosine strategies fall to `k_min` (default 1) at the last
+    component, so they need `k_min ** components <= budget`. The other two take no `k_min`.
+
+    >>> [round(share, 3) for share in allocate(8.0, 3, "exponential", k_min=1.0)]
+    [4.0, 2.0, 1.0]
+    """
+    if strategy not in ALLOCATIONS:
+        raise InputError(f"unknown allocation {strategy!r}: choose from {', '.join(ALLOCATIONS)}")
+    if not 0 < budget < math.inf or components < 1:
+        raise InputError(f"cannot share a budget of {budget} among {components} components")
+    if strategy in ("uniform", "all-first"):
+        if k_min is not None:
+            raise InputError(f"k_min has no meaning for the {strategy} allocation")
+        if strategy == "uniform":
+            return [budget ** (1 / components)] * components
+        return [budget] + [1.0] * (components - 1)
+
+    k_min = 1.0 if k_min is None else k_min
+    if components < 2:
+        raise InputError(f"the {strategy} allocation needs at least two components")
+    if not k_min > 0 or (spare := math.log(budget) - components * math.log(k_min)) < -1e-12:
+        raise InputError(
+            f"k_min must lie in (0, {budget ** (1 / components):.4g}] for {components} components "
+            f"to multiply to {budget:g}, not {k_min:g}"
+        )
+    spare = max(spare, 0.0)
+    ramp = np.linspace(1, 0, components)
+    if strategy == "exponential":
+        return list(map(float, k_min * np.exp(spare * ramp / ramp.sum())))
+    if strategy == "cosine":
+        ramp = (1 - np.cos(np.pi * ramp)) / 2
+
+    from scipy.optimize import brentq  # slow to import, and the default allocation needs none
+
+    amplitude = brentq(lambda a: np.log1p(a * ramp).sum() - spare, 0, math.exp(spare), xtol=1e-14)
+    return list(map(float, k_min * (1 + amplitude * ramp)))

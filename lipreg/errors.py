@@ -1,0 +1,22 @@
+"""The errors that lipreg raises on purpose. Each message names the cause in one line."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lipreg.result import Result
+
+
+class LipregError(Exception):
+    """Base of every error below."""
+
+
+class InputError(LipregError, ValueError):
+    """A file, image or option that cannot be used as given."""
+
+
+class RegistrationError(LipregError, RuntimeError):
+    """The fit ran but did not align the images. `result` holds the attempt, for inspection."""
+
+    def __init__(self, message: str, result: "Result | None" = None) -> None:
+        super().__init__(message)
+        self.result = result

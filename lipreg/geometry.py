@@ -1,0 +1,104 @@
+"""Voxel grids in the one frame that lipreg uses inside: LPS millimetres."""
+
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Box = tuple[slice, ...]
+
+# Array axes that run towards the head, the back and the patient's left.
+AXIAL = np.eye(3)[:, ::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Voxel `array[a, b, c]` has its centre at `affine @ (a, b, c, 1)`.
+
+    Everything here follows the array's axes, slowest first, which is the reverse of ITK's and
+    NIfTI's order. The axes are perpendicular: `lipreg.io` lets no sheared grid in.
+    """
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def direction(self) -> np.ndarray:
+        """(3, 3), with the unit vector of each array axis as a column."""
+        return self.affine[:3, :3] / self.spacing
+
+    @property
+    def voxel_volume(self) -> float:
+        return float(self.spacing.prod())
+
+    def to_world(self, indices: ArrayLike) -> np.ndarray:
+        """(..., 3) continuous array indices to LPS mm."""
+        return np.asarray(indices) @ self.affine[:3, :3].T + self.affine[:3, 3]
+
+    def to_index(self, points: ArrayLike) -> np.ndarray:
+        """(..., 3) LPS mm to continuous array indices."""
+        return (np.asarray(points) - self.affine[:3, 3]) @ np.linalg.inv(self.affine[:3, :3]).T
+
+    def contains(self, points: ArrayLike) -> np.ndarray:
+        """Whether each of (..., 3) points in LPS mm lies in some voxel."""
+        index = self.to_index(points)
+        return np.asarray(((index >= -0.5) & (index < np.array(self.shape) - 0.5)).all(-1))
+
+    def corners(self) -> np.ndarray:
+        """(8, 3) centres of the corner voxels."""
+        return self.to_world(list(product(*((0, n - 1) for n in self.shape))))
+
+    def subgrid(self, start: ArrayLike, step: ArrayLike, shape: ArrayLike) -> "Grid":
+        """The grid whose voxel `n` lies at index `start + n * step` of this one."""
+        affine = self.affine.copy()
+        affine[:3, 3] = self.to_world(start)
+        affine[:3, :3] *= step
+        return Grid(tuple(int(n) for n in np.asarray(shape)), affine)
+
+    def crop(self, box: Box) -> "Grid":
+        """The grid of `array[box]`, for three slices."""
+        ranges = [range(n)[part] for n, part in zip(self.shape, box, strict=True)]
+        start, step, shape = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
+        return self.subgrid(start, step, shape)
+
+    def matches(self, other: "Grid") -> bool:
+        """Whether both grids have the same voxels, to a hundredth of one."""
+        drift = np.abs(self.corners() - other.corners()).max()
+        return self.shape == other.shape and bool(drift < 0.01 * self.spacing.min())
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """An array on a grid. Channels, if there are any, come last."""
+
+    array: np.ndarray
+    grid: Grid
+
+    def crop(self, box: Box) -> "Volume":
+        return Volume(self.array[box], self.grid.crop(box))
+
+    def oriented(self, direction: np.ndarray = AXIAL) -> "Volume":
+        """A view of the same voxels, flipped and permuted to lie nearest to `direction`."""
+        cosines = direction.T @ self.grid.direction
+        order = list(max(permutations(range(3)), key=lambda o: np.abs(cosines[range(3), o]).sum()))
+        grid = Grid(tuple(self.grid.shape[a] for a in order), self.grid.affine[:, [*order, 3]])
+        permuted = Volume(self.array.transpose(*order, *range(3, self.array.ndim)), grid)
+        return permuted.crop(
+            tuple(slice(None, None, 1 if c > 0 else -1) for c in cosines[range(3), order])
+        )
+
+
+def bounding_box(mask: Volume, margin_mm: float = 0.0) -> Box:
+    """The slices that hold a non-empty mask and a margin, as far as its grid reaches."""
+    plane = mask.array.any(0)
+    profiles = (mask.array.any((1, 2)), plane.any(1), plane.any(0))
+    margins = np.ceil(margin_mm / mask.grid.spacing - 1e-3).astype(int)
+    return tuple(
+        slice(max(int(hit[0] - margin), 0), min(int(hit[-1] + margin + 1), n))
+        for hit, margin, n in zip(map(np.flatnonzero, profiles), margins, mask.grid.shape)
+    )

@@ -1,0 +1,1 @@
+"""The numeric part of registration: arrays and tensors in LPS mm, and no files."""
