@@ -1,0 +1,56 @@
+"""Recognise CT numbers, and the voxels of a CT that hold no data."""
+
+import numpy as np
+
+from lipreg.geometry import Volume
+
+OFFSETS = (1024.0, 0.0)
+NO_DATA_HU = -1500.0  # scanners pad with -2000 or less; noisy air stays well above this
+SAMPLES_PER_AXIS = 48
+
+
+def hounsfield_offset(volume: Volume) -> float | None:
+    """What to subtract to get HU: 0, or 1024 for unsigned storage. None if it is not CT.
+
+    CT shows gas, and a narrow peak of soft tissue near water. Only shares of voxels count, so
+    padding, outliers and clipping change nothing.
+    """
+    array = volume.oriented().array
+    sample = array[tuple(slice(None, None, max(n // SAMPLES_PER_AXIS, 1)) for n in array.shape)]
+    for offset in OFFSETS:
+        hu = sample.astype(np.float64).ravel() - offset
+        hu = hu[hu > NO_DATA_HU]
+        gas, light, soft, dense = np.histogram(hu, (NO_DATA_HU, -500, -250, 250, 500))[0]
+        # With too large an offset the true gas lands below the range, and bone looks like water.
+        lost = np.count_nonzero((sample > offset - 1990) & (sample < offset - 1200))
+        if gas > 0.01 * hu.size and soft > max(0.04 * hu.size, 2 * max(light, dense), lost):
+            return offset
+    return None
+
+
+def padding(volume: Volume, offset: float) -> np.ndarray | None:
+    """The voxels that hold no data, or None if there are none.
+
+    These are values far below air, as round the reconstruction circle, and constant slices at an
+    end of the array that cut the anatomy off. Air that was clipped to a constant is data.
+    """
+    missing = np.asarray(volume.array > offset + NO_DATA_HU)
+    np.logical_not(missing, out=missing)
+    for axis in range(3):
+        for step in (1, -1):
+            slices, flags = (np.moveaxis(a, axis, 0)[::step] for a in (volume.array, missing))
+            flags[: _blank_slices(slices, flags)] = True
+    return missing if missing.any() else None
+
+
+def _blank_slices(slices: np.ndarray, missing: np.ndarray) -> int:
+    """How many constant slices come first, if the image then starts abruptly."""
+    blank = None
+    for count, (plane, absent) in enumerate(zip(slices, missing)):
+        values = plane[~absent].astype(np.float32)
+        if not values.size:
+            continue
+        blank = values[0] if blank is None else blank
+        if (values != blank).any():
+            return count if np.mean(np.abs(values - blank) > 700) > 0.1 else 0
+    return 0

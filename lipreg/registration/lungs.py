@@ -1,0 +1,243 @@
+"""Find the lungs and the body in a CT. docs/masks.md explains the rules.
+
+What belongs to the lungs is decided on voxels of about 3 mm; only the boundary is drawn at full
+resolution. Nothing assumes that the lungs lie clear of the image's border.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from scipy import ndimage
+
+from lipreg.errors import InputError
+from lipreg.geometry import Box, Volume, bounding_box
+from lipreg.registration.hounsfield import hounsfield_offset, padding
+
+COARSE_MM = 3.0
+AIR_HU, GAS_HU, WATER_HU = -1000.0, -350.0, 0.0
+WIDER_THAN_TRACHEA_MM = 27.0
+CORE_DEPTH_MM = 9.0  # how far below a flat wall a pocket's core begins
+VESSEL_RADIUS_MM = 6.0
+SMALLEST_CORE_ML = 30.0
+IN_PLANE = np.array([0, 1, 1])
+
+
+def find_lungs(volume: Volume, *, name: str = "image") -> Volume:
+    """The lungs with their vessels and without the trachea, as booleans on the volume's grid."""
+    scan = _Scan.of(volume, name)
+    found = _coarse_lungs(scan)
+    if found is None:
+        raise _no_lungs(name, "it holds no large pocket of gas with the texture of lung")
+    lungs, foreign, pleura_hu = found
+    return scan.refine(lungs, -np.inf, pleura_hu, barred=foreign & ~lungs)
+
+
+def find_body(volume: Volume, *, name: str = "image") -> Volume:
+    """The patient, filled and without the couch, as booleans on the volume's grid."""
+    scan = _Scan.of(volume, name)
+    found = _coarse_lungs(scan)
+    solid = scan.hu > GAS_HU
+    if found is not None:
+        solid |= _dilate(found[0], scan.steps(COARSE_MM))
+    body = _bulk(solid, scan)
+    if not body.any():
+        raise InputError(f"found no body in the {name}: it holds no solid tissue")
+    for plane in body:
+        plane[:] = _filled(plane)
+    return scan.refine(body, (AIR_HU + WATER_HU) / 2, np.inf, barred=np.zeros_like(body))
+
+
+def _no_lungs(name: str, cause: str) -> InputError:
+    return InputError(f"found no lungs in the {name}: {cause}; pass masks to register it anyway")
+
+
+@dataclass(frozen=True, eq=False)
+class _Scan:
+    """A CT turned to axial order, cropped to its tissue and averaged in blocks."""
+
+    volume: Volume
+    offset: float
+    missing: np.ndarray | None  # axial, like the box
+    box: Box
+    block: np.ndarray  # fine voxels along each axis of a coarse one
+    spacing: np.ndarray
+    hu: np.ndarray  # clipped to the range from air to water
+    void: np.ndarray  # coarse voxels without data
+
+    @classmethod
+    def of(cls, volume: Volume, name: str) -> "_Scan":
+        offset = hounsfield_offset(volume)
+        if offset is None:
+            raise _no_lungs(name, "its values are not those of a CT with air and soft tissue")
+        axial = volume.oriented()
+        missing = padding(axial, offset)
+        tissue = axial.array > offset + GAS_HU
+        if missing is not None:
+            tissue[missing] = False
+        if not tissue.any():
+            raise _no_lungs(name, "it holds no tissue")
+        box = bounding_box(Volume(tissue, axial.grid))
+        block = np.maximum(COARSE_MM / axial.grid.spacing + 0.499, 1).astype(int)
+        missing = None if missing is None else missing[box]
+        hu = _block_means(axial.array[box], missing, offset, block)
+        # A column of flat air through the whole scan lies outside the reconstruction circle.
+        void = np.broadcast_to(hu.max(0) <= hu.min() + 0.5, hu.shape)
+        if missing is not None:
+            void = void | missing[:: block[0], :: block[1], :: block[2]]
+        return cls(volume, offset, missing, box, block, block * axial.grid.spacing, hu, void)
+
+    def steps(self, mm: float) -> np.ndarray:
+        """Coarse voxels in `mm` along each axis, at least one."""
+        return np.maximum(mm / self.spacing + 0.499, 1).astype(int)
+
+    def refine(self, mask: np.ndarray, low: float, high: float, *, barred: np.ndarray) -> Volume:
+        """The coarse mask on the volume's grid. Near its surface, HU from low to high decide."""
+        depth = ndimage.uniform_filter(mask.astype(np.float32), 3, mode="nearest")
+        depth = np.where(barred, 0, depth + np.float32(0.2) * mask)
+        result = Volume(np.zeros_like(self.volume.array, bool), self.volume.grid)
+        values, out = self.volume.oriented().array[self.box], result.oriented().array[self.box]
+        along_z, along_y, along_x = map(_interpolation, values.shape, self.block)
+        for z, weights in enumerate(along_z):
+            (layers,) = weights.nonzero()
+            plane = np.tensordot(weights[layers], depth[layers], 1)
+            rows, columns = (np.flatnonzero((plane > 0.05).any(axis)) for axis in (1, 0))
+            if not rows.size:
+                continue
+            y, x = (
+                slice(max(hit[0] - 1, 0) * size, (hit[-1] + 2) * size)
+                for hit, size in zip((rows, columns), self.block[1:])
+            )
+            fine, raw = along_y[y] @ plane @ along_x[x].T, values[z, y, x]
+            matches = (raw > low + self.offset) & (raw < high + self.offset)
+            out[z, y, x] = (fine > 0.97) | ((fine > 0.05) & matches)
+            if self.missing is not None:
+                out[z, y, x] &= ~self.missing[z, y, x]
+        return result
+
+
+def _block_means(
+    array: np.ndarray, missing: np.ndarray | None, offset: float, block: np.ndarray
+) -> np.ndarray:
+    """Mean HU of each block, with padding as air. Short blocks at the end repeat their edge."""
+    shape = -(-np.array(array.shape) // block)
+    sums = np.zeros(shape, np.float32)
+    overhang = [(0, n) for n in (shape * block - array.shape)[1:]]
+    for z, total in enumerate(sums):
+        layers = np.minimum(np.arange(block[0]) + z * block[0], len(array) - 1)
+        slab = array[layers].astype(np.float32) - np.float32(offset)
+        if missing is not None:
+            slab[missing[layers]] = AIR_HU
+        plane = np.pad(slab.clip(AIR_HU, WATER_HU, out=slab).sum(0), overhang, "edge")
+        for y, x in product(range(block[1]), range(block[2])):
+            total += plane[y :: block[1], x :: block[2]]
+    return sums / np.float32(block.prod())
+
+
+def _interpolation(size: int, block: int) -> np.ndarray:
+    """The (fine, coarse) matrix that interpolates linearly between the centres of blocks."""
+    centres = np.arange(-(-size // block))
+    position = np.clip((np.arange(size) + 0.5) / block - 0.5, 0, centres[-1])
+    return np.maximum(1 - np.abs(position[:, None] - centres), 0).astype(np.float32)
+
+
+def _coarse_lungs(scan: _Scan) -> tuple[np.ndarray, np.ndarray, float] | None:
+    """The filled lungs, the gas that is not lung, and the HU of the pleura; or None."""
+    air = float(scan.hu.min())
+    cores, others = _cores(scan, air)
+    if cores.sum() * scan.spacing.prod() < 1000 * SMALLEST_CORE_ML:
+        return None
+    parenchyma = float(np.median(scan.hu[cores]))
+    pleura = (parenchyma + float(scan.hu.max())) / 2
+    gas = (scan.hu < pleura) & ~scan.void
+    certain = _dilate(cores, scan.steps(CORE_DEPTH_MM), within=gas)
+
+    # Trachea, bowel and room air are darker than lung, but have a rim that looks like it.
+    lumen = ((scan.hu < (air + parenchyma) / 2) | others | scan.void) & ~certain
+    labels, sizes = _components(lumen)
+    lumen = (sizes * scan.spacing.prod() > 1500)[labels]
+    foreign = _dilate(lumen, scan.steps(2 * COARSE_MM)) & ~certain
+
+    labels, sizes = _components(gas & ~foreign | cores)
+    lungs = (np.bincount(labels[cores], minlength=len(sizes)) > 0)[labels]
+    reach = scan.steps(VESSEL_RADIUS_MM)
+    closed = _erode(_dilate(lungs, reach), reach)
+    return _filled(closed), _dilate(lumen, scan.steps(COARSE_MM)), pleura
+
+
+def _cores(scan: _Scan, air: float) -> tuple[np.ndarray, np.ndarray]:
+    """The middles of the wide pockets of gas within the body: those of lung, and the rest."""
+    gas = scan.hu < GAS_HU
+    window = 2 * scan.steps(WIDER_THAN_TRACHEA_MM / 2 - COARSE_MM / 2) + 1
+    wide = ndimage.uniform_filter(gas.astype(np.float32), window) > 0.8
+    clear = _erode(gas & ~scan.void, scan.steps(COARSE_MM))
+    labels, sizes = _components(wide & clear & _enclosed(_bulk(~gas, scan)))
+
+    boxes = ndimage.find_objects(labels)
+    chosen = np.zeros(len(sizes), bool)
+    main = None
+    for label in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 20)]:
+        box = boxes[label - 1]
+        if not _is_parenchyma(scan.hu[box][labels[box] == label], air):
+            continue
+        main = main or box[0]
+        # A second lung lies beside the first, and bowel below it.
+        chosen[label] = main.start <= (box[0].start + box[0].stop) / 2 <= main.stop
+    cores = chosen[labels]
+    return cores, (labels > 0) & ~cores
+
+
+def _is_parenchyma(hu: np.ndarray, air: float) -> bool:
+    """Lung is denser than air and uneven. If emphysema has thinned it, vessels still stand out."""
+    median, quartile, top = np.percentile(hu, (50, 75, 98))
+    dense = median > air + 100 and top > median + 80
+    veined = median > air + 15 and top > median + 3.5 * (quartile - median) + 30
+    return bool(dense or veined)
+
+
+def _bulk(solid: np.ndarray, scan: _Scan) -> np.ndarray:
+    """The large, thick parts of `solid`: the patient, and not the shell of the couch."""
+    reach = scan.steps(VESSEL_RADIUS_MM - 1) * IN_PLANE
+    labels, sizes = _components(_erode(solid, reach))
+    return _dilate((sizes > 0.1 * sizes.max())[labels], reach + IN_PLANE, within=solid)
+
+
+def _enclosed(body: np.ndarray) -> np.ndarray:
+    """Where the body lies in at least two of the four directions of the axial plane."""
+    hits = np.zeros(body.shape, np.uint8)
+    for axis in (1, 2):
+        hits += np.logical_or.accumulate(body, axis)
+        hits += np.flip(np.logical_or.accumulate(np.flip(body, axis), axis), axis)
+    return hits >= 2
+
+
+def _components(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and the voxel count of each, which is 0 for the background."""
+    labels, count = ndimage.label(mask)
+    return labels, np.bincount(labels[mask], minlength=count + 1)
+
+
+def _filled(mask: np.ndarray) -> np.ndarray:
+    """`mask` with its holes, several times faster than `ndimage.binary_fill_holes`."""
+    labels, _ = ndimage.label(np.pad(~mask, 1, constant_values=True))
+    return np.asarray(labels[(slice(1, -1),) * mask.ndim] != labels.flat[0])
+
+
+def _dilate(mask: np.ndarray, steps: np.ndarray, *, within: np.ndarray | None = None) -> np.ndarray:
+    """Grow by `steps` voxels along each axis, never across a voxel that is not `within`."""
+    grown = mask.copy()
+    for step in range(steps.max()):
+        # A cube between every two crosses makes a fair ball.
+        source = grown if step % 3 == 1 else grown.copy()
+        for axis in np.flatnonzero(steps > step):
+            before, after = source.copy().swapaxes(0, axis), grown.swapaxes(0, axis)
+            after[1:] |= before[:-1]
+            after[:-1] |= before[1:]
+            if within is not None:
+                grown &= within | mask
+    return grown
+
+
+def _erode(mask: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Shrink, but not from the image's border."""
+    return ~_dilate(~mask, steps)
