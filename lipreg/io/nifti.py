@@ -1,0 +1,156 @@
+"""NIfTI: nibabel for the header, and voxels streamed through ISA-L's fast gzip."""
+
+import os
+import zlib
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from isal import igzip, igzip_threaded, isal_zlib
+
+from lipreg.errors import InputError
+from lipreg.geometry import Grid, Volume
+from lipreg.io.stored import (
+    RAS_FLIP,
+    RAS_SIGNS,
+    Stored,
+    damaged,
+    make_grid,
+    ras_affine,
+    reverse_axes,
+)
+
+SUFFIXES = (".nii.gz", ".nii")
+
+_RAS_INTENT, _LPS_INTENT = 1006, 1007
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; no unit means millimetres
+_CHUNK_BYTES = 1 << 20
+_READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, isal_zlib.error)
+
+
+def read_nifti(path: Path, label: str) -> Stored:
+    from nibabel import Nifti1Header, Nifti2Header
+    from nibabel.spatialimages import HeaderDataError
+
+    try:
+        with igzip.open(path) if _is_gzip(path) else path.open("rb") as file:
+            block = file.read(Nifti2Header.sizeof_hdr)
+            kind = Nifti2Header if block[4:7] == b"n+2" else Nifti1Header
+            if len(block) < kind.sizeof_hdr:
+                raise EOFError
+            header: Any = kind(block[: kind.sizeof_hdr], check=False)
+            if header["magic"] != kind.single_magic:
+                raise ValueError
+            if header["pixdim"][0] != -1:  # the standard reads any other handedness as 1
+                header["pixdim"][0] = 1
+            size, dtype = header.get_data_shape(), header.get_data_dtype()
+            grid = _grid(header, size, header.get_best_affine(), label)
+            file.seek(max(header.get_data_offset(), kind.single_vox_offset))
+            raw = np.empty(prod(size) * dtype.itemsize, np.uint8)
+            for start in range(0, raw.size, _CHUNK_BYTES):
+                chunk = raw[start : start + _CHUNK_BYTES]
+                if file.readinto(chunk.data) != chunk.size:
+                    raise EOFError
+            file.read(1)  # gzip's checksum is verified at the end of the stream
+        array = _scaled(raw.view(dtype).reshape(size, order="F"), *header.get_slope_inter())
+    except InputError:
+        raise
+    except (*_READ_ERRORS, HeaderDataError):
+        raise damaged(label, "NIfTI") from None
+    return _stored(array, grid, header)
+
+
+def from_nibabel(image: Any, label: str) -> Stored:
+    from nibabel import Nifti1Header
+    from nibabel.arrayproxy import ArrayProxy
+
+    if image.affine is None:
+        raise InputError(f"{label} has no affine")
+    is_nifti = isinstance(image.header, Nifti1Header)
+    if is_nifti:
+        grid = _grid(image.header, image.shape, image.affine, label)
+    else:
+        grid = make_grid(image.shape, RAS_FLIP @ image.affine, label)
+    data = image.dataobj
+    try:
+        if type(data) is ArrayProxy:
+            data = _scaled(data.get_unscaled(), data.slope, data.inter)
+        # A memory map would change with its file.
+        array = np.array(data) if isinstance(data, np.memmap) else np.asarray(data)
+    except _READ_ERRORS:
+        raise damaged(label, "NIfTI") from None
+    return _stored(array, grid, image.header) if is_nifti else Stored(reverse_axes(array), grid)
+
+
+def write_nifti(path: Path, volume: Volume, *, ras_vectors: bool = False) -> None:
+    """Write slice by slice, so that no second copy of the volume is ever held."""
+    from nibabel import Nifti1Header
+
+    array, is_field = volume.array, volume.array.ndim == 4
+    header = Nifti1Header()
+    header.set_data_shape(volume.grid.shape[::-1] + ((1, 3) if is_field else ()))
+    header.set_data_dtype(array.dtype)
+    header.set_xyzt_units("mm")
+    # With this code ITK prefers the sform, as nibabel does; the qform is less precise.
+    header.set_qform(ras_affine(volume.grid), "scanner")
+    header.set_sform(ras_affine(volume.grid), "scanner")
+    if is_field:
+        header.set_intent(_RAS_INTENT if ras_vectors else _LPS_INTENT)
+    with _open_for_writing(path) as file:
+        header.write_to(file)
+        for axis, component in enumerate(np.moveaxis(array, 3, 0) if is_field else [array]):
+            negate = ras_vectors and RAS_SIGNS[axis] < 0
+            for plane in component:
+                file.write(np.ascontiguousarray(-plane if negate else plane).data.cast("B"))
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _open_for_writing(path: Path) -> Any:
+    if not _is_gzip(path):
+        return path.open("wb")
+    return igzip_threaded.open(path, "wb", compresslevel=1, threads=min(os.cpu_count() or 1, 4))
+
+
+def _mm_per_unit(header: Any) -> float:
+    return _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+
+
+def _grid(header: Any, size: tuple[int, ...], affine: np.ndarray, label: str) -> Grid:
+    to_mm = np.diag([_mm_per_unit(header)] * 3 + [1])
+    if not header["sform_code"] and not header["qform_code"]:
+        # The file has no orientation. ITK's reading keeps our outputs on top of it in viewers.
+        return make_grid(size, to_mm @ np.diag([*header["pixdim"][1:4], 1]), label)
+    grid = make_grid(size, to_mm @ RAS_FLIP @ affine, label)
+    if header["sform_code"] > 1 and header["qform_code"]:
+        # Here ITK takes the qform and nibabel the sform.
+        other = make_grid(size, to_mm @ RAS_FLIP @ header.get_qform(), label)
+        drift = np.linalg.norm(grid.corners() - other.corners(), axis=1).max()
+        if drift > 0.5 * grid.spacing.max():
+            raise InputError(
+                f"{label} has a qform and an sform that disagree by {drift:.1f} mm, so tools place "
+                "it differently; set the code of the wrong one to 0"
+            )
+    return grid
+
+
+def _scaled(array: np.ndarray, slope: float | None, intercept: float | None) -> np.ndarray:
+    if slope is None or (slope, intercept) == (1, 0) or array.dtype.kind not in "uif":
+        return array
+    scaled = np.array(array, np.promote_types(array.dtype, np.float32))
+    scaled *= slope
+    scaled += intercept
+    return scaled
+
+
+def _stored(array: np.ndarray, grid: Grid, header: Any) -> Stored:
+    voxels, intent = reverse_axes(array), int(header["intent_code"])
+    # NiftyReg's files have ITK's intent, but hold RAS positions or spline coefficients.
+    standard = header["intent_name"] != b"NREG_TRANS" and _mm_per_unit(header) == 1
+    if array.shape[3:] == (1, 3) and standard and intent in (_RAS_INTENT, _LPS_INTENT):
+        return Stored(voxels, grid, "ras" if intent == _RAS_INTENT else "lps")
+    is_series = prod(array.shape[4:]) == 1 and intent not in (_RAS_INTENT, _LPS_INTENT)
+    return Stored(voxels, grid, "phases" if is_series else "vectors")

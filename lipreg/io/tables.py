@@ -1,0 +1,129 @@
+"""Tables as people type them and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lipreg.errors import InputError
+from lipreg.io.atomic import staged_file
+from lipreg.io.paths import PathLike, existing_path
+
+MAX_TABLE_BYTES = 100_000_000
+
+NUMBER = re.compile(r"[-+−]?(\d+([.,]\d+|\.)?|[.,]\d+)([eE][-+]?\d+)?")
+
+_SEPARATORS = ",;\t| "
+# Where a cell may start for some spreadsheet, followed by what would start a formula there.
+_FORMULA = re.compile(r"^(?=\s*[-+=@])|(?<=[;\t\r\n])(?=[-+=@])")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # stripped, and without empty ones at the end
+
+
+def read_table(
+    path: PathLike, *, required: Sequence[str] = (), name: str = "table"
+) -> list[dict[str, str]]:
+    """The non-empty rows below the first row that names every `required` column.
+
+    Keys are the headers in lower case, with `_` for spaces and hyphens. Cells stay text.
+    """
+    file = existing_path(path, name)
+    label = f"{name} {file}"
+    rows = find_table(
+        read_text(file, label),
+        lambda header: set(required) <= set(header) if required else len(header) > 1,
+        label,
+    )
+    if rows is None:
+        raise InputError(f"{label} has no header row with the columns {', '.join(required)}")
+    return [record for _, record in records(rows, label)]
+
+
+def write_table(path: PathLike, rows: Iterable[Mapping[str, object]]) -> None:
+    """Write CSV atomically. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    rows = list(rows)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    with staged_file(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_as_cell, columns))
+        writer.writerows([_as_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def read_text(path: Path, label: str, *, errors: str = "strict") -> str:
+    if path.is_dir():
+        raise InputError(f"{label} is a folder, not a file")
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise InputError(f"{label} is larger than the limit of {MAX_TABLE_BYTES // 10**6} MB")
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors=errors)
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise InputError(f"{label} is not UTF-8 text; save it as 'CSV UTF-8'")
+    return text
+
+
+def splittings(text: str, label: str) -> Iterator[list[Row]]:
+    """The non-empty rows of `text`, once for each separator that it may have."""
+    for separator in _SEPARATORS:
+        source = re.sub(r"[^\S\n]+", " ", text) if separator == " " else text
+        if separator not in source:
+            continue
+        reader = csv.reader(io.StringIO(source), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [Row(reader.line_num, _trimmed(cells)) for cells in reader]
+        except csv.Error:
+            raise InputError(f"{label}, line {reader.line_num}: a quote is not closed") from None
+        yield [row for row in rows if row.cells]
+
+
+def find_table(text: str, is_header: Callable[[list[str]], bool], label: str) -> list[Row] | None:
+    """The rows from the header on, under the first separator that reveals a header."""
+    for rows in splittings(text, label):
+        for at, row in enumerate(rows):
+            header = [_column_name(cell) for cell in row.cells]
+            if is_header(header):
+                return [Row(row.line, header), *rows[at + 1 :]]
+    return None
+
+
+def records(rows: list[Row], label: str) -> list[tuple[int, dict[str, str]]]:
+    """The line number and the named cells of each row after the header, which is the first."""
+    header = rows[0].cells
+    for column in filter(None, header):
+        if header.count(column) > 1:
+            raise InputError(f"{label} has two columns named {column!r}")
+    found = []
+    for line, cells in rows[1:]:
+        if len(cells) > len(header):
+            raise InputError(
+                f"{label}, line {line}: {len(cells)} cells under {len(header)} headers; "
+                "name every column, and quote cells that hold the separator"
+            )
+        if any("\n" in cell and cell.count("\n") > 20 for cell in cells):
+            raise InputError(f"{label}, line {line}: a quote is not closed")
+        padded = zip(header, cells + [""] * len(header), strict=False)
+        found.append((line, {column: cell for column, cell in padded if column}))
+    return found
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.lstrip("# ").lower())
+
+
+def _as_cell(value: object) -> str:
+    text = "" if value is None else str(value)
+    is_text = isinstance(value, str | Path) and not NUMBER.fullmatch(text)
+    return _FORMULA.sub("'", text) if is_text else text
