@@ -15,7 +15,8 @@ from lipreg.geometry import Box, Volume, bounding_box
 from lipreg.registration.hounsfield import hounsfield_offset, padding
 
 COARSE_MM = 3.0
-AIR_HU, GAS_HU, WATER_HU = -1000.0, -350.0, 0.0
+AIR_HU, GAS_HU, WATER_HU = -1000.0, -300.0, 0.0
+DENSEST_LUNG_HU = -200.0
 WIDER_THAN_TRACHEA_MM = 27.0
 CORE_DEPTH_MM = 9.0  # how far below a flat wall a pocket's core begins
 VESSEL_RADIUS_MM = 6.0
@@ -160,25 +161,28 @@ def _coarse_lungs(scan: _Scan) -> tuple[np.ndarray, np.ndarray, float] | None:
 
     labels, sizes = _components(gas & ~foreign | cores)
     lungs = (np.bincount(labels[cores], minlength=len(sizes)) > 0)[labels]
-    reach = scan.steps(VESSEL_RADIUS_MM)
-    closed = _erode(_dilate(lungs, reach), reach)
-    return _filled(closed), _dilate(lumen, scan.steps(COARSE_MM)), pleura
+    # The back of an exhaled lung is nearly solid. It may extend a lung, but joins nothing to it.
+    dense = (scan.hu < min(DENSEST_LUNG_HU, scan.hu.max() - 50)) & ~foreign
+    dense = _dilate(_erode(dense, scan.steps(COARSE_MM)), scan.steps(COARSE_MM))
+    lungs = _dilate(lungs, scan.steps(WIDER_THAN_TRACHEA_MM / 2), within=dense)
+    return _filled(_closed(lungs, scan.steps(VESSEL_RADIUS_MM))), _dilate(lumen, scan.steps(COARSE_MM)), pleura
 
 
 def _cores(scan: _Scan, air: float) -> tuple[np.ndarray, np.ndarray]:
     """The middles of the wide pockets of gas within the body: those of lung, and the rest."""
     gas = scan.hu < GAS_HU
     window = 2 * scan.steps(WIDER_THAN_TRACHEA_MM / 2 - COARSE_MM / 2) + 1
-    wide = ndimage.uniform_filter(gas.astype(np.float32), window) > 0.8
+    wide = ndimage.uniform_filter(gas.astype(np.float32), window) > 0.75
     clear = _erode(gas & ~scan.void, scan.steps(COARSE_MM))
-    labels, sizes = _components(wide & clear & _enclosed(_bulk(~gas, scan)))
+    walls = _walls(_bulk(~gas, scan))
+    labels, sizes = _components(wide & clear & (walls >= 2))
 
     boxes = ndimage.find_objects(labels)
     chosen = np.zeros(len(sizes), bool)
     main = None
     for label in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 20)]:
         box = boxes[label - 1]
-        if not _is_parenchyma(scan.hu[box][labels[box] == label], air):
+        if not _is_parenchyma(scan.hu[box] - air, labels[box] == label, walls[box]):
             continue
         main = main or box[0]
         # A second lung lies beside the first, and bowel below it.
@@ -187,12 +191,19 @@ def _cores(scan: _Scan, air: float) -> tuple[np.ndarray, np.ndarray]:
     return cores, (labels > 0) & ~cores
 
 
-def _is_parenchyma(hu: np.ndarray, air: float) -> bool:
-    """Lung is denser than air and uneven. If emphysema has thinned it, vessels still stand out."""
-    median, quartile, top = np.percentile(hu, (50, 75, 98))
-    dense = median > air + 100 and top > median + 80
-    veined = median > air + 15 and top > median + 3.5 * (quartile - median) + 30
-    return bool(dense or veined)
+def _is_parenchyma(density: np.ndarray, core: np.ndarray, walls: np.ndarray) -> bool:
+    """Whether a core is lung, given `density` in HU above air.
+
+    Lung is denser than air and uneven throughout, which foam and gas are not. Emphysema can be
+    almost air: then vessels must stand out from the noise, and the chest wall must surround it.
+    """
+    median, quartile, top = np.percentile(density[core], (50, 75, 98))
+    dense = median > 100 and top > median + 100
+    veined = median > 15 and top > median + 3.5 * (quartile - median) + 30
+    if not (dense or (veined and walls[core].mean() > 2.5)):
+        return False
+    inner = np.where(core, density, 0)
+    return bool(np.median((ndimage.maximum_filter(inner, 3) - inner)[core]) > 30)
 
 
 def _bulk(solid: np.ndarray, scan: _Scan) -> np.ndarray:
@@ -202,13 +213,13 @@ def _bulk(solid: np.ndarray, scan: _Scan) -> np.ndarray:
     return _dilate((sizes > 0.1 * sizes.max())[labels], reach + IN_PLANE, within=solid)
 
 
-def _enclosed(body: np.ndarray) -> np.ndarray:
-    """Where the body lies in at least two of the four directions of the axial plane."""
+def _walls(body: np.ndarray) -> np.ndarray:
+    """In how many of the axial plane's four directions each voxel sees the body."""
     hits = np.zeros(body.shape, np.uint8)
     for axis in (1, 2):
         hits += np.logical_or.accumulate(body, axis)
         hits += np.flip(np.logical_or.accumulate(np.flip(body, axis), axis), axis)
-    return hits >= 2
+    return hits
 
 
 def _components(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -241,3 +252,9 @@ def _dilate(mask: np.ndarray, steps: np.ndarray, *, within: np.ndarray | None = 
 def _erode(mask: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Shrink, but not from the image's border."""
     return ~_dilate(~mask, steps)
+
+
+def _closed(mask: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """`mask` with its grooves filled. What touches the border is taken to continue past it."""
+    padded = np.pad(mask, [(n, n) for n in steps], "edge")
+    return _erode(_dilate(padded, steps), steps)[tuple(slice(n, -n) for n in steps)]
