@@ -101,7 +101,9 @@ def breathing_phantom(*, spacing: ArrayLike = 2.5, motion: float = 1.0, seed: in
 
 def _ellipsoid(offsets: Coordinates, radii: tuple[float, ...]) -> np.ndarray:
     """Roughly the signed distance in mm to an ellipse or ellipsoid, negative inside."""
-    reach = np.sqrt(sum((offset / radius) ** 2 for offset, radius in zip(offsets, radii)))
+    reach = np.sqrt(
+        sum((offset / radius) ** 2 for offset, radius in zip(offsets, radii, strict=True))
+    )
     return (reach - 1) * min(radii)
 
 
@@ -130,7 +132,7 @@ class _Thorax:
         return _ellipsoid((side, y - 4, 100 * rise * rise), (72 * self.width, 84 * self.depth, 100))
 
     def heart(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-        return _ellipsoid((x - 20 - self.heart_shift + 0.3 * z, y + 32, z + 35), (58, 46, 55))
+        return _ellipsoid((x - 16 - self.heart_shift + 0.2 * z, y + 32, z + 50), (58, 46, 68))
 
     def lungs(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
         side = np.abs(x)
@@ -205,7 +207,9 @@ def _expansion(breath: Breath, where: Coordinates) -> np.ndarray:
     rows = []
     for axis in range(3):
         there = breath.displacement(*(w + step * (n == axis) for n, w in enumerate(where)))
-        rows.append([(b - a) / step + (n == axis) for n, (a, b) in enumerate(zip(here, there))])
+        rows.append(
+            [(b - a) / step + (n == axis) for n, (a, b) in enumerate(zip(here, there, strict=True))]
+        )
     (a, b, c), (d, e, f), (g, h, i) = rows
     return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
 
@@ -216,7 +220,9 @@ def _scan(
     """The CT and its true lungs, drawn in slabs that stay in the processor's cache."""
     z, y, x = (
         ((index - (size - 1) / 2) * step).astype(np.float32)
-        for index, size, step in zip(np.indices(grid.shape, sparse=True), grid.shape, grid.spacing)
+        for index, size, step in zip(
+            np.indices(grid.shape, sparse=True), grid.shape, grid.spacing, strict=True
+        )
     )
     blood = _blood_fraction(vessels, breath, grid)
     image, mask = np.empty(grid.shape, np.int16), np.empty(grid.shape, np.uint8)
@@ -234,7 +240,7 @@ def _draw(
     """HU and lung mask at `where`. Organs blend into each other over `edge` mm."""
     x, y, z = where
     if breath.depth:
-        x, y, z = (w + u for w, u in zip(where, breath.displacement(*where)))
+        x, y, z = (w + u for w, u in zip(where, breath.displacement(*where), strict=True))
     skin, cage = thorax.skin(x, y, z), thorax.rib_cage(x, y, z)
     lungs, airways = thorax.lungs(x, y, z), thorax.airways(x, y, z)
     parenchyma = AIR + (INHALED_LUNG - AIR) * _expansion(breath, where)

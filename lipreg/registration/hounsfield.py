@@ -13,17 +13,19 @@ def hounsfield_offset(volume: Volume) -> float | None:
     """What to subtract to get HU: 0, or 1024 for unsigned storage. None if it is not CT.
 
     CT shows gas, and a narrow peak of soft tissue near water. Only shares of voxels count, so
-    padding, outliers and clipping change nothing.
+    padding, outliers and clipping do not mislead it.
     """
     array = volume.oriented().array
     sample = array[tuple(slice(None, None, max(n // SAMPLES_PER_AXIS, 1)) for n in array.shape)]
     for offset in OFFSETS:
         hu = sample.astype(np.float64).ravel() - offset
-        hu = hu[hu > NO_DATA_HU]
         gas, light, soft, dense = np.histogram(hu, (NO_DATA_HU, -500, -250, 250, 500))[0]
-        # With too large an offset the true gas lands below the range, and bone looks like water.
-        lost = np.count_nonzero((sample > offset - 1990) & (sample < offset - 1200))
-        if gas > 0.01 * hu.size and soft > max(0.04 * hu.size, 2 * max(light, dense), lost):
+        total = np.count_nonzero(hu > NO_DATA_HU)
+        # Under too large an offset bone looks like water, but the noisy air lands far too low.
+        # Padding lies as low, and is one value.
+        repeats = np.unique(hu[hu < -1200], return_counts=True)[1]
+        too_low = repeats.sum() - repeats.max(initial=0)
+        if gas > 0.01 * total and soft > max(0.04 * total, 1.5 * (light + dense), too_low):
             return offset
     return None
 
@@ -46,7 +48,7 @@ def padding(volume: Volume, offset: float) -> np.ndarray | None:
 def _blank_slices(slices: np.ndarray, missing: np.ndarray) -> int:
     """How many constant slices come first, if the image then starts abruptly."""
     blank = None
-    for count, (plane, absent) in enumerate(zip(slices, missing)):
+    for count, (plane, absent) in enumerate(zip(slices, missing, strict=True)):
         values = plane[~absent].astype(np.float32)
         if not values.size:
             continue

@@ -5,6 +5,7 @@ resolution. Nothing assumes that the lungs lie clear of the image's border.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -20,23 +21,26 @@ DENSEST_LUNG_HU = -200.0
 WIDER_THAN_TRACHEA_MM = 27.0
 CORE_DEPTH_MM = 9.0  # how far below a flat wall a pocket's core begins
 VESSEL_RADIUS_MM = 6.0
-SMALLEST_CORE_ML = 30.0
+SMALLEST_CORE_ML = 50.0
+NOT_CT = "its values are not those of a CT with air and soft tissue"
 IN_PLANE = np.array([0, 1, 1])
 
 
 def find_lungs(volume: Volume, *, name: str = "image") -> Volume:
     """The lungs with their vessels and without the trachea, as booleans on the volume's grid."""
-    scan = _Scan.of(volume, name)
-    found = _coarse_lungs(scan)
-    if found is None:
-        raise _no_lungs(name, "it holds no large pocket of gas with the texture of lung")
+    scan = _Scan.of(volume)
+    if scan is None or (found := _coarse_lungs(scan)) is None:
+        cause = "it holds no large pocket of gas with the texture of lung" if scan else NOT_CT
+        raise InputError(f"found no lungs in the {name}: {cause}; pass masks to register it anyway")
     lungs, foreign, pleura_hu = found
     return scan.refine(lungs, -np.inf, pleura_hu, barred=foreign & ~lungs)
 
 
 def find_body(volume: Volume, *, name: str = "image") -> Volume:
     """The patient, filled and without the couch, as booleans on the volume's grid."""
-    scan = _Scan.of(volume, name)
+    scan = _Scan.of(volume)
+    if scan is None:
+        raise InputError(f"found no body in the {name}: {NOT_CT}")
     found = _coarse_lungs(scan)
     solid = scan.hu > GAS_HU
     if found is not None:
@@ -49,17 +53,13 @@ def find_body(volume: Volume, *, name: str = "image") -> Volume:
     return scan.refine(body, (AIR_HU + WATER_HU) / 2, np.inf, barred=np.zeros_like(body))
 
 
-def _no_lungs(name: str, cause: str) -> InputError:
-    return InputError(f"found no lungs in the {name}: {cause}; pass masks to register it anyway")
-
-
 @dataclass(frozen=True, eq=False)
 class _Scan:
     """A CT turned to axial order, cropped to its tissue and averaged in blocks."""
 
     volume: Volume
     offset: float
-    missing: np.ndarray | None  # axial, like the box
+    missing: np.ndarray  # fine voxels of the box without data
     box: Box
     block: np.ndarray  # fine voxels along each axis of a coarse one
     spacing: np.ndarray
@@ -67,26 +67,34 @@ class _Scan:
     void: np.ndarray  # coarse voxels without data
 
     @classmethod
-    def of(cls, volume: Volume, name: str) -> "_Scan":
+    def of(cls, volume: Volume) -> "_Scan | None":
         offset = hounsfield_offset(volume)
         if offset is None:
-            raise _no_lungs(name, "its values are not those of a CT with air and soft tissue")
+            return None
         axial = volume.oriented()
         missing = padding(axial, offset)
         tissue = axial.array > offset + GAS_HU
         if missing is not None:
             tissue[missing] = False
         if not tissue.any():
-            raise _no_lungs(name, "it holds no tissue")
+            return None
         box = bounding_box(Volume(tissue, axial.grid))
         block = np.maximum(COARSE_MM / axial.grid.spacing + 0.499, 1).astype(int)
-        missing = None if missing is None else missing[box]
-        hu = _block_means(axial.array[box], missing, offset, block)
-        # A column of flat air through the whole scan lies outside the reconstruction circle.
-        void = np.broadcast_to(hu.max(0) <= hu.min() + 0.5, hu.shape)
-        if missing is not None:
-            void = void | missing[:: block[0], :: block[1], :: block[2]]
+        array, missing = axial.array[box], None if missing is None else missing[box]
+        hu = _block_means(array, missing, offset, block)
+        beyond = _empty_columns(array, offset) & ~tissue[box].any(0)
+        missing = np.broadcast_to(beyond, array.shape) if missing is None else missing | beyond
+        void = missing[:: block[0], :: block[1], :: block[2]].copy()
         return cls(volume, offset, missing, box, block, block * axial.grid.spacing, hu, void)
+
+    @property
+    def voxel_ml(self) -> float:
+        return float(self.spacing.prod()) / 1000
+
+    @cached_property
+    def aerated(self) -> np.ndarray:
+        """Lighter than any tissue, even in a scan that was clipped below fat."""
+        return self.hu < min(DENSEST_LUNG_HU, self.hu.max() - 50)
 
     def steps(self, mm: float) -> np.ndarray:
         """Coarse voxels in `mm` along each axis, at least one."""
@@ -94,8 +102,9 @@ class _Scan:
 
     def refine(self, mask: np.ndarray, low: float, high: float, *, barred: np.ndarray) -> Volume:
         """The coarse mask on the volume's grid. Near its surface, HU from low to high decide."""
-        depth = ndimage.uniform_filter(mask.astype(np.float32), 3, mode="nearest")
-        depth = np.where(barred, 0, depth + np.float32(0.2) * mask)
+        # 0 a voxel outside the surface, about 0.6 on it, and over 1 a voxel inside.
+        depth = _box_sums(mask, np.full(3, 3)) / np.float32(27) + np.float32(0.2) * mask
+        depth[barred] = 0
         result = Volume(np.zeros_like(self.volume.array, bool), self.volume.grid)
         values, out = self.volume.oriented().array[self.box], result.oriented().array[self.box]
         along_z, along_y, along_x = map(_interpolation, values.shape, self.block)
@@ -107,14 +116,18 @@ class _Scan:
                 continue
             y, x = (
                 slice(max(hit[0] - 1, 0) * size, (hit[-1] + 2) * size)
-                for hit, size in zip((rows, columns), self.block[1:])
+                for hit, size in zip((rows, columns), self.block[1:], strict=True)
             )
             fine, raw = along_y[y] @ plane @ along_x[x].T, values[z, y, x]
             matches = (raw > low + self.offset) & (raw < high + self.offset)
-            out[z, y, x] = (fine > 0.97) | ((fine > 0.05) & matches)
-            if self.missing is not None:
-                out[z, y, x] &= ~self.missing[z, y, x]
+            out[z, y, x] = ((fine > 0.97) | ((fine > 0.05) & matches)) & ~self.missing[z, y, x]
         return result
+
+
+def _empty_columns(array: np.ndarray, offset: float) -> np.ndarray:
+    """(y, x) air round the patient in every slice. Some scanners pad their circle with it."""
+    slices = array[:: max(len(array) // 16, 1)]
+    return ~_filled(slices.mean(0, np.float32) > offset + AIR_HU + 12)
 
 
 def _block_means(
@@ -123,13 +136,16 @@ def _block_means(
     """Mean HU of each block, with padding as air. Short blocks at the end repeat their edge."""
     shape = -(-np.array(array.shape) // block)
     sums = np.zeros(shape, np.float32)
-    overhang = [(0, n) for n in (shape * block - array.shape)[1:]]
+    plane = np.empty((shape * block)[1:], np.float32)
+    rows, columns = array.shape[1:]
     for z, total in enumerate(sums):
         layers = np.minimum(np.arange(block[0]) + z * block[0], len(array) - 1)
-        slab = array[layers].astype(np.float32) - np.float32(offset)
+        slab = np.subtract(array[layers], offset, dtype=np.float32)
         if missing is not None:
             slab[missing[layers]] = AIR_HU
-        plane = np.pad(slab.clip(AIR_HU, WATER_HU, out=slab).sum(0), overhang, "edge")
+        slab.clip(AIR_HU, WATER_HU, out=slab).sum(0, out=plane[:rows, :columns])
+        plane[rows:] = plane[rows - 1]
+        plane[:, columns:] = plane[:, columns - 1 : columns]
         for y, x in product(range(block[1]), range(block[2])):
             total += plane[y :: block[1], x :: block[2]]
     return sums / np.float32(block.prod())
@@ -146,7 +162,7 @@ def _coarse_lungs(scan: _Scan) -> tuple[np.ndarray, np.ndarray, float] | None:
     """The filled lungs, the gas that is not lung, and the HU of the pleura; or None."""
     air = float(scan.hu.min())
     cores, others = _cores(scan, air)
-    if cores.sum() * scan.spacing.prod() < 1000 * SMALLEST_CORE_ML:
+    if np.count_nonzero(cores) * scan.voxel_ml < SMALLEST_CORE_ML:
         return None
     parenchyma = float(np.median(scan.hu[cores]))
     pleura = (parenchyma + float(scan.hu.max())) / 2
@@ -156,39 +172,45 @@ def _coarse_lungs(scan: _Scan) -> tuple[np.ndarray, np.ndarray, float] | None:
     # Trachea, bowel and room air are darker than lung, but have a rim that looks like it.
     lumen = ((scan.hu < (air + parenchyma) / 2) | others | scan.void) & ~certain
     labels, sizes = _components(lumen)
-    lumen = (sizes * scan.spacing.prod() > 1500)[labels]
+    lumen = (sizes * scan.voxel_ml > 1.5).take(labels)
     foreign = _dilate(lumen, scan.steps(2 * COARSE_MM)) & ~certain
 
     labels, sizes = _components(gas & ~foreign | cores)
-    lungs = (np.bincount(labels[cores], minlength=len(sizes)) > 0)[labels]
+    lungs = (np.bincount(labels[cores], minlength=len(sizes)) > 0).take(labels)
     # The back of an exhaled lung is nearly solid. It may extend a lung, but joins nothing to it.
-    dense = (scan.hu < min(DENSEST_LUNG_HU, scan.hu.max() - 50)) & ~foreign
+    dense = scan.aerated & ~foreign
     dense = _dilate(_erode(dense, scan.steps(COARSE_MM)), scan.steps(COARSE_MM))
     lungs = _dilate(lungs, scan.steps(WIDER_THAN_TRACHEA_MM / 2), within=dense)
-    return _filled(_closed(lungs, scan.steps(VESSEL_RADIUS_MM))), _dilate(lumen, scan.steps(COARSE_MM)), pleura
+    return (
+        _filled(_closed(lungs, scan.steps(VESSEL_RADIUS_MM))),
+        _dilate(lumen, scan.steps(COARSE_MM)),
+        pleura,
+    )
 
 
 def _cores(scan: _Scan, air: float) -> tuple[np.ndarray, np.ndarray]:
     """The middles of the wide pockets of gas within the body: those of lung, and the rest."""
     gas = scan.hu < GAS_HU
-    window = 2 * scan.steps(WIDER_THAN_TRACHEA_MM / 2 - COARSE_MM / 2) + 1
-    wide = ndimage.uniform_filter(gas.astype(np.float32), window) > 0.75
+    window = 2 * scan.steps((WIDER_THAN_TRACHEA_MM - COARSE_MM) / 2) + 1
+    wide = _box_sums(scan.aerated, window) > 0.75 * window.prod()
     clear = _erode(gas & ~scan.void, scan.steps(COARSE_MM))
     walls = _walls(_bulk(~gas, scan))
     labels, sizes = _components(wide & clear & (walls >= 2))
+    volumes = sizes * scan.voxel_ml
 
-    boxes = ndimage.find_objects(labels)
-    chosen = np.zeros(len(sizes), bool)
-    main = None
-    for label in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 20)]:
+    cores, others = np.zeros_like(gas), np.zeros_like(gas)
+    boxes, middle = ndimage.find_objects(labels), None
+    for label in np.argsort(-volumes, kind="stable")[: np.count_nonzero(volumes > 1)]:
         box = boxes[label - 1]
-        if not _is_parenchyma(scan.hu[box] - air, labels[box] == label, walls[box]):
+        core, start, stop = labels[box] == label, box[0].start, box[0].stop
+        if not _is_parenchyma(scan.hu[box] - air, core, walls[box]):
+            others[box] |= core & (volumes[label] > 5)
             continue
-        main = main or box[0]
-        # A second lung lies beside the first, and bowel below it.
-        chosen[label] = main.start <= (box[0].start + box[0].stop) / 2 <= main.stop
-    cores = chosen[labels]
-    return cores, (labels > 0) & ~cores
+        # A second lung lies beside the largest one; a full stomach lies at its end.
+        middle = middle or (0.8 * start + 0.2 * stop, 0.2 * start + 0.8 * stop)
+        if start < middle[1] and stop > middle[0]:
+            cores[box] |= core
+    return cores, others
 
 
 def _is_parenchyma(density: np.ndarray, core: np.ndarray, walls: np.ndarray) -> bool:
@@ -210,22 +232,37 @@ def _bulk(solid: np.ndarray, scan: _Scan) -> np.ndarray:
     """The large, thick parts of `solid`: the patient, and not the shell of the couch."""
     reach = scan.steps(VESSEL_RADIUS_MM - 1) * IN_PLANE
     labels, sizes = _components(_erode(solid, reach))
-    return _dilate((sizes > 0.1 * sizes.max())[labels], reach + IN_PLANE, within=solid)
+    return _dilate((sizes > 0.1 * sizes.max()).take(labels), reach + IN_PLANE, within=solid)
 
 
 def _walls(body: np.ndarray) -> np.ndarray:
     """In how many of the axial plane's four directions each voxel sees the body."""
     hits = np.zeros(body.shape, np.uint8)
-    for axis in (1, 2):
-        hits += np.logical_or.accumulate(body, axis)
-        hits += np.flip(np.logical_or.accumulate(np.flip(body, axis), axis), axis)
+    for axis, step in product((1, 2), (1, -1)):
+        layers, counts = (np.moveaxis(a, axis, 0)[::step] for a in (body, hits))
+        seen = np.zeros(layers.shape[1:], bool)
+        for layer, count in zip(layers, counts, strict=True):
+            seen |= layer
+            count += seen
     return hits
 
 
 def _components(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Labels and the voxel count of each, which is 0 for the background."""
-    labels, count = ndimage.label(mask)
+    labels, count = ndimage.label(mask, output=np.intp)
     return labels, np.bincount(labels[mask], minlength=count + 1)
+
+
+def _box_sums(mask: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """How many voxels are set in an odd `window` round each one. Edges repeat outwards."""
+    sums = np.pad(mask, [(n // 2, n // 2) for n in window], "edge").astype(np.int16)
+    for axis, (size, width) in enumerate(zip(mask.shape, window, strict=True)):
+        rows = sums.swapaxes(0, axis)
+        total = rows[:size].copy("K")
+        for shift in range(1, width):
+            total += rows[shift : shift + size]
+        sums = total.swapaxes(0, axis)
+    return sums
 
 
 def _filled(mask: np.ndarray) -> np.ndarray:
@@ -236,16 +273,17 @@ def _filled(mask: np.ndarray) -> np.ndarray:
 
 def _dilate(mask: np.ndarray, steps: np.ndarray, *, within: np.ndarray | None = None) -> np.ndarray:
     """Grow by `steps` voxels along each axis, never across a voxel that is not `within`."""
-    grown = mask.copy()
+    grown, allowed = mask.copy(), None if within is None else within | mask
     for step in range(steps.max()):
         # A cube between every two crosses makes a fair ball.
-        source = grown if step % 3 == 1 else grown.copy()
+        start = grown.copy()
         for axis in np.flatnonzero(steps > step):
-            before, after = source.copy().swapaxes(0, axis), grown.swapaxes(0, axis)
+            source = grown.copy() if step % 3 == 1 else start
+            before, after = source.swapaxes(0, axis), grown.swapaxes(0, axis)
             after[1:] |= before[:-1]
             after[:-1] |= before[1:]
-            if within is not None:
-                grown &= within | mask
+            if allowed is not None:
+                grown &= allowed
     return grown
 
 
