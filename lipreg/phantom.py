@@ -75,7 +75,7 @@ def breathing_phantom(*, spacing: ArrayLike = 2.5, motion: float = 1.0, seed: in
     """
     steps = np.atleast_1d(np.asarray(spacing, float))[::-1]
     if steps.shape not in ((1,), (3,)) or not ((steps >= 0.5) & (steps <= 10)).all():
-        raise InputError(f"spacing must be one or three numbers from 0.5 to 10 mm, not {spacing}")
+        raise InputError(f"spacing must be one or three numbers from 0.5 to 10 mm, not {spacing!r}")
     if not 0 <= motion <= 3:
         raise InputError(f"motion must be from 0 to 3, not {motion}")
     shape = np.round(FIELD_OF_VIEW_MM / steps).astype(int)
@@ -159,7 +159,7 @@ def _grow_vessels(thorax: _Thorax, rng: np.random.Generator) -> list[Generation]
     cloud = rng.uniform((0, -90, -125), (140, 95, 130), (40_000, 3)).astype(np.float32)
     territories, roots = [], []
     for sign in (-1, 1):
-        side = cloud * np.float32([sign, 1, 1])
+        side = cloud * np.array([sign, 1, 1], np.float32)
         inside = side[thorax.lungs(*side.T) < 0]
         territories.append(inside[: 2 ** (GENERATIONS + 1)].reshape(2, -1, 3))
         roots += [(sign * 18, -10, 25), (sign * 18, 12, -12)]

@@ -163,6 +163,7 @@ NOT_CT = {
     "constant": np.zeros(GRID.shape),
     "air": np.full(GRID.shape, -1000),
     "noise": noise(600),
+    "clouds": ndimage.gaussian_filter(noise(5000), 2) - 100,
     "mri": np.abs(CT + 1000) * 0.3,
     "normalised": (CT + 1000) / 2000,
     "nan": np.full(GRID.shape, np.nan),

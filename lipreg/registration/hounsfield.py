@@ -25,7 +25,8 @@ def hounsfield_offset(volume: Volume) -> float | None:
         # Padding lies as low, and is one value.
         repeats = np.unique(hu[hu < -1200], return_counts=True)[1]
         too_low = repeats.sum() - repeats.max(initial=0)
-        if gas > 0.01 * total and soft > max(0.04 * total, 1.5 * (light + dense), too_low):
+        peaked = soft > max(0.04 * total, 1.5 * (light + dense), too_low)
+        if peaked and gas > max(0.01 * total, light):
             return offset
     return None
 
