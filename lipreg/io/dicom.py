@@ -1,7 +1,10 @@
 """DICOM series. The grid is built from every slice's own position, so that no gap goes unseen."""
 
+import threading
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,7 @@ from lipreg.io.itk import read_dicom_pixels
 from lipreg.io.paths import PathLike
 from lipreg.io.stored import Stored, check_size, damaged, make_grid
 
-_UNDEFINED_LENGTH = 0xFFFFFFFF  # of compressed pixel data
+_WARNINGS_LOCK = threading.Lock()
 _POSITION_TOLERANCE = 0.1  # of a voxel; scanners round positions to as little as one decimal
 
 
@@ -27,7 +30,7 @@ class DicomSeries:
 
 @dataclass(frozen=True)
 class _File:
-    """All that is kept of a file's header. No patient field gets further than `_read_header`."""
+    """All that is kept of a file's header. No patient field is among it."""
 
     path: Path
     uid: str
@@ -67,18 +70,30 @@ def _dicom_files(folder: Path) -> list[Path]:
     return [file for file in files if file.is_file() and is_dicom(file)]
 
 
-def _read_header(path: Path, label: str) -> _File | None:
-    """None for what is no part of a volume: scouts, screenshots, structures, plans, DICOMDIR."""
+@contextmanager
+def _opened(path: Path, label: str) -> Iterator[Any]:
+    """A dataset that loads its pixels on demand. pydicom's messages quote fields: hide them."""
     import pydicom
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # they quote the values of fields
-            return _describe(pydicom.dcmread(path, defer_size=4096, force=True), path)
-    except Exception:  # pydicom has no base class for what a damaged file makes it raise
+        with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
+            data = pydicom.dcmread(path, defer_size=4096, force=True)
+            if not data:
+                raise EOFError
+            yield data
+    except MemoryError:
+        raise
+    except Exception:  # there is no base class for what a damaged file makes pydicom raise
         raise damaged(f"{label}: {path.name}", "DICOM") from None
 
 
+def _read_header(path: Path, label: str) -> _File | None:
+    with _opened(path, label) as data:
+        return _describe(data, path)
+
+
 def _describe(data: Any, path: Path) -> _File | None:
+    """None for what is no part of a volume: scouts, screenshots, structures, plans, DICOMDIR."""
     kind = (data.file_meta.get("MediaStorageSOPClassUID") or data.SOPClassUID).name
     is_scan = kind.startswith(("CT Image", "MR Image", "Positron"))
     is_enhanced = "PerFrameFunctionalGroupsSequence" in data
@@ -91,8 +106,7 @@ def _describe(data: Any, path: Path) -> _File | None:
     frames, offsets = int(data.get("NumberOfFrames") or 1), data.get("GridFrameOffsetVector")
     if is_enhanced or (frames > 1 and offsets is None):
         return _File(*identity, fault="is multi-frame DICOM but no dose grid; convert it to NIfTI")
-    pixels = data.get_item("PixelData", keep_deferred=True)
-    if pixels is None or _is_cut_short(pixels, data, path):
+    if "PixelData" not in data:
         return _File(*identity, fault="is truncated")
     if data.get("PhotometricInterpretation", "MONOCHROME2") != "MONOCHROME2":
         return _File(*identity, fault="has colour or inverted pixels")
@@ -109,14 +123,6 @@ def _describe(data: Any, path: Path) -> _File | None:
     return _File(*identity, (data.Columns, data.Rows), axes, tuple(positions))
 
 
-def _is_cut_short(pixels: Any, data: Any, path: Path) -> bool:
-    """GDCM would fill in what is missing without a word."""
-    deflated = data.file_meta.get("TransferSyntaxUID") == "1.2.840.10008.1.2.1.99"
-    if deflated or pixels.length == _UNDEFINED_LENGTH:
-        return False
-    return bool(pixels.value_tell + pixels.length > path.stat().st_size)
-
-
 def _choose(headers: list[_File], series: int | str | None, path: Path, label: str) -> list[_File]:
     groups = defaultdict(list)
     for header in headers:
@@ -131,8 +137,7 @@ def _choose(headers: list[_File], series: int | str | None, path: Path, label: s
     volumes.sort(key=lambda files: int(files[0].number or 0))
     numbers = [files[0].number for files in volumes]
     keys = [
-        n if n and numbers.count(n) == 1 else f[0].uid
-        for n, f in zip(numbers, volumes, strict=True)
+        n if n and numbers.count(n) == 1 else volumes[at][0].uid for at, n in enumerate(numbers)
     ]
     listing = ", ".join(f"#{k} ({_summary(f, path)})" for k, f in zip(keys, volumes, strict=True))
     problem = f"holds {len(chosen)} series" if chosen else f"has no series {wanted}"
@@ -201,11 +206,7 @@ def _read_voxels(
 ) -> np.ndarray:
     voxels, done = None, 0
     for file in files:
-        frames = read_dicom_pixels(file.path, f"{label}: {file.path.name}")
-        if frames.shape != (len(file.positions), *shape[1:]):
-            raise damaged(f"{label}: {file.path.name}", "DICOM")
-        if frames.dtype.kind == "f":
-            frames = frames.astype(np.float32)
+        frames = _read_frames(file, label)
         if voxels is None:
             voxels = np.zeros(shape, frames.dtype)
         # Each slice has its own rescaling, and so may need a wider type than those before it.
@@ -214,3 +215,25 @@ def _read_voxels(
         done += len(frames)
     assert voxels is not None
     return voxels
+
+
+def _read_frames(file: _File, label: str) -> np.ndarray:
+    """Rescaled values: int16 where that holds them exactly, as in CT, and otherwise float32."""
+    from pydicom.pixels import apply_modality_lut
+    from pydicom.uid import ImplicitVRLittleEndian
+
+    with _opened(file.path, label) as data:
+        shape = (len(file.positions), *file.size[::-1])
+        # Files without a preamble use the default syntax.
+        syntax = data.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian).value
+        if "DoseGridScaling" in data:
+            return (data.pixel_array.reshape(shape) * float(data.DoseGridScaling)).astype(
+                np.float32
+            )
+        # Only GDCM comes with JPEG decoders, and only pydicom notices pixels that are cut short.
+        if syntax.is_compressed:
+            values = read_dicom_pixels(file.path, label).reshape(shape)
+        else:
+            values = apply_modality_lut(data.pixel_array, data).reshape(shape)
+        whole = values.astype(np.int16)
+        return whole if np.array_equal(whole, values) else values.astype(np.float32)

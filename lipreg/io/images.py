@@ -18,6 +18,7 @@ from lipreg.io.stored import (
     MAX_VOXELS,
     RAS_FLIP,
     Stored,
+    as_numpy,
     check_finite,
     check_size,
     make_grid,
@@ -59,7 +60,7 @@ def read_volume(source: ImageLike, *, name: str = "image") -> Volume:
     check_finite(stored.array, label)
     if isinstance(source, Volume):
         return Volume(stored.array, stored.grid)
-    return Volume(np.require(stored.array, requirements="CW"), stored.grid)
+    return Volume(np.require(stored.array, requirements=["C", "W"]), stored.grid)
 
 
 def read_phases(source: ImageLike, *, name: str = "4D image") -> list[Volume]:
@@ -70,7 +71,7 @@ def read_phases(source: ImageLike, *, name: str = "4D image") -> list[Volume]:
         raise InputError(f"{label} is {kind}, not a series of phases")
     check_finite(stored.array, label)
     phases = np.moveaxis(stored.array, 3, 0)
-    return [Volume(np.require(phase, requirements="CW"), stored.grid) for phase in phases]
+    return [Volume(np.require(phase, requirements=["C", "W"]), stored.grid) for phase in phases]
 
 
 def image_suffix(path: PathLike) -> str:
@@ -153,20 +154,8 @@ def _read_path(path: Path, series: int | str | None, label: str) -> Stored:
 
 
 def _from_array(array: Any, affine: Any, label: str) -> Stored:
-    array, affine = _as_numpy(array, label), _as_numpy(affine, label)
+    array, affine = as_numpy(array, label), as_numpy(affine, label)
     if affine.shape != (4, 4) or affine.dtype.kind not in "uif" or any(affine[3] != (0, 0, 0, 1)):
         raise InputError(f"{label} needs a 4×4 affine whose last row is 0, 0, 0, 1")
     grid = make_grid(array.shape, RAS_FLIP @ affine, label)
     return Stored(reverse_axes(array), grid)
-
-
-def _as_numpy(values: Any, label: str) -> np.ndarray:
-    if hasattr(values, "detach"):  # a tensor, recognised without importing torch
-        values = values.detach().cpu()
-        if values.is_floating_point() and values.element_size() < 4:
-            values = values.float()
-        return np.asarray(values.numpy())
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise InputError(f"{label} is not a rectangular array with an affine") from None

@@ -15,9 +15,10 @@ _HEADERS = {
     "lps": ("lps", None),
     "ras": ("ras", None),
     "xyz": (None, "lps"),
-    "ijk": (None, None),
+    "ijk": (None, "voxel"),
 }
 _ID_COLUMNS = ("id", "label", "name", "landmark", "point")
+_TOTAL = re.compile(r"(grand )?(total|sum|mean|average|median|sd|std|stdev):?", re.IGNORECASE)
 _SLICER_FRAMES = {"0": "ras", "ras": "ras", "1": "lps", "lps": "lps"}
 _MM_PER_UNIT = {"mm": 1.0, "um": 0.001}
 
@@ -26,13 +27,13 @@ class Landmarks(NamedTuple):
     values: np.ndarray  # (N, 3), as written
     ids: list[str]  # may be empty
     stated: str | None = None  # units that the file declares, whatever the user says
-    default: str | None = None  # units that hold unless the user names others
+    default: str | None = None  # "lps" unless the user says otherwise, or "voxel" of either base
 
 
 def read_landmarks(path: Path, label: str) -> Landmarks:
     # Only ASCII matters here, so a label in another encoding does no harm.
     text = read_text(path, label, errors="replace")
-    if text.lstrip().startswith("{"):
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return _markups(text, label)
     if path.suffix.lower() == ".fcsv" or "markups fiducial file" in text[:100].lower():
         return _fiducials(text, label)
@@ -66,7 +67,9 @@ def _markups(text: str, label: str) -> Landmarks:
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"{label} is not a 3D Slicer markups file in mm or µm") from None
+        raise InputError(
+            f"{label} is not a 3D Slicer markups file: valid JSON, in mm or µm"
+        ) from None
     return Landmarks(np.reshape(values, (-1, 3)), ids, "lps")
 
 
@@ -97,6 +100,7 @@ def _named_table(rows: list[Row], label: str) -> Landmarks:
     axes = _axes(rows[0].cells)
     assert axes is not None
     letters, columns = axes
+    _refuse_totals(rows[1:], label)
     table = records([rows[0], *(row for row in rows[1:] if not _is_comment(row))], label)
     values = _numbers([Row(line, [row[c] for c in columns]) for line, row in table], label)
     key = next((column for column in _ID_COLUMNS if column in rows[0].cells), None)
@@ -110,17 +114,19 @@ def _bare_table(text: str, label: str) -> Landmarks:
     if start is None:
         raise InputError(f"{label} holds no rows of three coordinates")
     titles, rows = rows[:start], rows[start:]
+    _refuse_totals(rows, label)
     if not any(row.cells[0] for row in rows):
         rows = [Row(line, cells[1:]) for line, cells in rows]
     width = len(rows[0].cells)
-    if titles and len(titles[-1].cells) >= width and not _count_numbers(titles[-1]):
-        raise InputError(f"{label}, line {titles[-1].line}: name the coordinate columns x, y, z")
+    for line, cells in titles:
+        if len(cells) == width:
+            raise InputError(f"{label}, line {line}: neither three numbers nor the header x, y, z")
     ids = [row.cells[0] for row in rows] if width == 4 else []
     for line, cells in rows:
         if len(cells) != width or width not in (3, 4):
             raise InputError(
-                f"{label}, line {line}: {len(cells)} columns, where x, y, z are expected; "
-                "if there are others, add a header row"
+                f"{label}, line {line}: {' '.join(cells)[:40]!r} is not three coordinates; "
+                "a table with other columns needs the header x, y, z"
             )
     if ids and not _are_ids(ids):
         raise InputError(f"{label} has four columns; add a header row that names x, y and z")
@@ -146,8 +152,15 @@ def _count_numbers(row: Row) -> int:
 
 
 def _is_comment(row: Row) -> bool:
-    """Whether a row starts with "#", other than in an id such as "#1"."""
-    return re.match(r"#(?!\d+$)", row.cells[0]) is not None
+    """Not every "#" starts one: "#1" may be an id, and "#N/A" stands for a lost coordinate."""
+    first = row.cells[0]
+    return first.startswith("#") and (not first[1:2].strip() or _count_numbers(row) < 2)
+
+
+def _refuse_totals(rows: list[Row], label: str) -> None:
+    for line, cells in rows:
+        if total := next(filter(_TOTAL.fullmatch, cells), None):
+            raise InputError(f"{label}, line {line}: the row {total!r} is no landmark; delete it")
 
 
 def _numbers(rows: list[Row], label: str) -> np.ndarray:

@@ -26,7 +26,7 @@ SUFFIXES = (".nii.gz", ".nii")
 _RAS_INTENT, _LPS_INTENT = 1006, 1007
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; no unit means millimetres
 _CHUNK_BYTES = 1 << 20
-_READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, isal_zlib.error)
+_READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error)
 
 
 def read_nifti(path: Path, label: str) -> Stored:
@@ -56,7 +56,7 @@ def read_nifti(path: Path, label: str) -> Stored:
         array = _scaled(raw.view(dtype).reshape(size, order="F"), *header.get_slope_inter())
     except InputError:
         raise
-    except (*_READ_ERRORS, HeaderDataError):
+    except (*_READ_ERRORS, isal_zlib.error, HeaderDataError):  # type: ignore[misc]  # isal's stub
         raise damaged(label, "NIfTI") from None
     return _stored(array, grid, header)
 
@@ -112,6 +112,7 @@ def _is_gzip(path: Path) -> bool:
 def _open_for_writing(path: Path) -> Any:
     if not _is_gzip(path):
         return path.open("wb")
+    # Level 0 is no faster and makes floats larger; higher levels gain next to nothing.
     return igzip_threaded.open(path, "wb", compresslevel=1, threads=min(os.cpu_count() or 1, 4))
 
 

@@ -12,7 +12,7 @@ from lipreg.geometry import Grid
 from lipreg.io.atomic import staged_file
 from lipreg.io.landmark_files import Landmarks, read_landmarks
 from lipreg.io.paths import PathLike, existing_path, output_suffix
-from lipreg.io.stored import RAS_SIGNS
+from lipreg.io.stored import RAS_SIGNS, as_numpy
 from lipreg.io.tables import write_table
 
 PointsLike: TypeAlias = PathLike | ArrayLike
@@ -26,7 +26,7 @@ _MEANINGS = {
 POINT_UNITS = tuple(_MEANINGS)
 
 _OPTION = "point_units (--point-units)"
-# Slicer picks its reader by this name; nothing is fetched.
+# Slicer wants this identifier in the file; nothing is fetched.
 _MARKUPS_SCHEMA = (
     "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/"
     "Resources/Schema/markups-schema-v1.0.0.json#"
@@ -68,12 +68,12 @@ def read_point_pairs(
             f"{fixed_label} has {len(fixed.values)} points but {moving_label} has "
             f"{len(moving.values)}; one is missing, or they belong to different cases"
         )
-    if units not in (None, "lps") and not (fixed.stated or moving.stated):
-        if fixed.default != moving.default:
-            raise InputError(
-                f"{_OPTION} {units} may mean {fixed_label}, {moving_label} or both, as only one "
-                "is bare numbers; save both in the same way"
-            )
+    only_one_in_mm = (fixed.default == "lps") != (moving.default == "lps")
+    if units not in (None, "lps") and only_one_in_mm and not (fixed.stated or moving.stated):
+        raise InputError(
+            f"{_OPTION} {units} may mean {fixed_label}, {moving_label} or both, as only one "
+            "would be LPS mm without it; save both in the same way"
+        )
     fixed_points = _place(fixed, fixed_grid, units, fixed_label)
     moving_points = _place(moving, moving_grid, units, moving_label)
     rows = {point_id: row for row, point_id in enumerate(moving.ids)}
@@ -106,7 +106,7 @@ def _load(source: PointsLike, name: str) -> tuple[Landmarks, str]:
         landmarks = read_landmarks(path, name)
     else:
         try:
-            values = np.array(source.tolist() if hasattr(source, "detach") else source, float)
+            values = np.array(as_numpy(source, name), float)
         except (TypeError, ValueError):
             raise InputError(f"{name} must be a path or an (N, 3) array of numbers") from None
         landmarks = Landmarks(values, [], default="lps")
@@ -124,12 +124,15 @@ def _place(
 ) -> np.ndarray:
     if units is not None and units not in _MEANINGS:
         raise InputError(f"{_OPTION} must be one of {', '.join(_MEANINGS)}, not {units!r}")
+    if landmarks.default == "voxel" and units not in ("voxel0", "voxel1"):
+        raise InputError(f"{label} has columns i, j, k; set {_OPTION} to voxel0 or voxel1")
     units = landmarks.stated or units or landmarks.default
     if units is None:
         fits = _units_that_fit(landmarks.values, grid)
         raise InputError(
             f"{label} does not say whether it is in mm or voxels; set {_OPTION} to lps, ras, "
-            f"voxel0 (Learn2Reg) or voxel1 (DIR-Lab); inside the image as: {', '.join(fits) or 'none'}"
+            "voxel0 (Learn2Reg) or voxel1 (DIR-Lab); "
+            f"all points lie inside the image as: {', '.join(fits) or 'none of these'}"
         )
     points = _to_lps(landmarks.values, grid, units)
     outside = ~grid.contains(points)

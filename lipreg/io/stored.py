@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -59,6 +59,18 @@ def make_grid(size: Sequence[int], affine: np.ndarray, label: str) -> Grid:
         left, _, right = np.linalg.svd(grid.direction)
         grid.affine[:3, :3] = left @ right * grid.spacing
     return grid
+
+
+def as_numpy(values: Any, label: str) -> np.ndarray:
+    if hasattr(values, "detach"):  # a tensor, recognised without importing torch
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        return np.asarray(values.numpy())
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"{label} is not a rectangular array") from None
 
 
 def reverse_axes(array: np.ndarray) -> np.ndarray:

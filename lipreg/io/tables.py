@@ -74,12 +74,17 @@ def splittings(text: str, label: str) -> Iterator[list[Row]]:
         source = re.sub(r"[^\S\n]+", " ", text) if separator == " " else text
         if separator not in source:
             continue
-        reader = csv.reader(io.StringIO(source), delimiter=separator, skipinitialspace=True)
+        # An open quote swallows the rest of the text, and with it this end mark.
+        lines = io.StringIO(source + "\n\0")
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         try:
-            rows = [Row(reader.line_num, _trimmed(cells)) for cells in reader]
+            *rows, end = [Row(reader.line_num, _trimmed(cells)) for cells in reader]
+            if end.cells != ["\0"] and text.count('"') % 2:
+                raise csv.Error
         except csv.Error:
-            raise InputError(f"{label}, line {reader.line_num}: a quote is not closed") from None
-        yield [row for row in rows if row.cells]
+            raise InputError(f"{label} has a quote that is not closed") from None
+        if end.cells == ["\0"]:
+            yield [row for row in rows if row.cells]
 
 
 def find_table(text: str, is_header: Callable[[list[str]], bool], label: str) -> list[Row] | None:
@@ -105,8 +110,6 @@ def records(rows: list[Row], label: str) -> list[tuple[int, dict[str, str]]]:
                 f"{label}, line {line}: {len(cells)} cells under {len(header)} headers; "
                 "name every column, and quote cells that hold the separator"
             )
-        if any("\n" in cell and cell.count("\n") > 20 for cell in cells):
-            raise InputError(f"{label}, line {line}: a quote is not closed")
         padded = zip(header, cells + [""] * len(header), strict=False)
         found.append((line, {column: cell for column, cell in padded if column}))
     return found
