@@ -1,5 +1,21 @@
 """How large a Lipschitz budget should be, and how to share it out."""
 
 from lipreg.budget.allocation import ALLOCATIONS, Allocation, allocate
+from lipreg.budget.estimates import (
+    band_limit_budget,
+    contrast_budget,
+    gradient_norms,
+    oracle_budget,
+    strain_budget,
+)
 
-__all__ = ["ALLOCATIONS", "Allocation", "allocate"]
+__all__ = [
+    "ALLOCATIONS",
+    "Allocation",
+    "allocate",
+    "band_limit_budget",
+    "contrast_budget",
+    "gradient_norms",
+    "oracle_budget",
+    "strain_budget",
+]

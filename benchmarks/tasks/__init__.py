@@ -1,0 +1,1 @@
+"""Experiments on inpainting, super-resolution and signed distance fields."""
