@@ -1,5 +1,6 @@
 """The errors that lipreg raises on purpose. Each message names the cause in one line."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,3 +21,8 @@ class RegistrationError(LipregError, RuntimeError):
     def __init__(self, message: str, result: "Result | None" = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (choices := list(choices)):
+        raise InputError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")

@@ -95,10 +95,11 @@ class Volume:
 
 def bounding_box(mask: Volume, margin_mm: float = 0.0) -> Box:
     """The slices that hold a non-empty mask and a margin, as far as its grid reaches."""
-    plane = mask.array.any(0)
+    plane = np.asarray(mask.array.any(0))
     profiles = (mask.array.any((1, 2)), plane.any(1), plane.any(0))
     margins = np.ceil(margin_mm / mask.grid.spacing - 1e-3).astype(int)
+    hits = map(np.flatnonzero, profiles)
     return tuple(
         slice(max(int(hit[0] - margin), 0), min(int(hit[-1] + margin + 1), n))
-        for hit, margin, n in zip(map(np.flatnonzero, profiles), margins, mask.grid.shape)
+        for hit, margin, n in zip(hits, margins, mask.grid.shape, strict=True)
     )

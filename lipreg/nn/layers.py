@@ -19,8 +19,8 @@ class ConstrainedLinear(Component):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(share)
-        weight = nn.init.orthogonal_(torch.empty(outputs, inputs), ROUNDING_MARGIN, generator)  # type: ignore[arg-type]
-        self.weight = nn.Parameter(weight.contiguous())
+        weight = nn.init.orthogonal_(torch.empty(outputs, inputs), generator=generator)
+        self.weight = nn.Parameter(weight * ROUNDING_MARGIN)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def normalised(self) -> Tensor:
@@ -68,18 +68,26 @@ class BjorckLinear(ConstrainedLinear):
 class ProjectedLinear(ConstrainedLinear):
     """The fast layer: nothing to differentiate through, but `project` must follow each step.
 
-    `lipreg.nn.train` does so. Unlike Björck's iteration, it lets singular values shrink.
+    `lipreg.nn.train` does so.
     """
 
-    def normalised(self) -> Tensor:
-        return self.weight
+    def matrix(self) -> Tensor:
+        return self.weight * (self.share * ROUNDING_MARGIN)
 
     @torch.no_grad()
     def project(self) -> None:
-        """Clamp the singular values to 1."""
+        """Bring the spectral norm back to at most 1."""
         weight = _tall(self.weight)
-        squares, axes = torch.linalg.eigh(weight.T @ weight)
-        weight.copy_(weight @ ((axes * squares.clamp(min=1).rsqrt()) @ axes.T))
+        gram = weight.T @ weight
+        if len(gram) <= 8:
+            # A thin layer must be free to shrink, so its singular values are only clamped.
+            squares, axes = torch.linalg.eigh(gram)
+            weight.copy_(weight @ ((axes * squares.clamp(min=1).rsqrt()) @ axes.T))
+        else:
+            # One Björck step maps singular values in [0, √3] into [0, 1].
+            scale = (3 / torch.linalg.matrix_norm(gram, torch.inf)).clamp(max=1)
+            weight.copy_(torch.addmm(weight, weight, gram * scale, beta=1.5, alpha=-0.5))
+            weight.mul_(scale.sqrt())
 
 
 class SLL(ConstrainedLinear):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 from tqdm.auto import trange
 
 from lipreg.errors import InputError
@@ -39,30 +40,47 @@ def train(
     *,
     steps: int,
     learning_rate: float,
+    bias_rate: float = 1.0,
+    betas: tuple[float, float] = (0.9, 0.999),
     decay: bool = True,
     amsgrad: bool = False,
     progress: str | None = None,
 ) -> list[float]:
     """Minimise `loss(step)` by Adam, and return the loss of each step.
 
-    With `decay`, the rate warms up over the first twentieth of the steps and then falls to zero
-    along a cosine. `progress` labels a progress bar.
+    Biases learn `bias_rate` times as fast as weights. With `decay`, the rate warms up over the
+    first twentieth of the steps and then falls to zero along a cosine. `progress` labels a
+    progress bar.
     """
     if steps < 1:
         raise InputError(f"steps must be at least 1, not {steps}")
-    optimiser = torch.optim.Adam(network.parameters(), learning_rate, amsgrad=amsgrad, fused=True)
+    named = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    parameters, sizes = list(named.values()), [p.numel() for p in named.values()]
+    rates = learning_rate * parameters_to_vector(
+        torch.full_like(p, bias_rate if name.endswith("bias") else 1.0) for name, p in named.items()
+    )
+    # Adam is written out on one flat vector because `torch.optim` imports torch's compiler,
+    # which takes half as long as a whole registration.
+    mean, square, ceiling = rates.new_zeros(3, len(rates))
     projected = [module for module in network.modules() if isinstance(module, ProjectedLinear)]
     losses = []
-    for step in trange(steps, desc=progress, disable=progress is None, leave=False):
-        if decay:
-            warm_up = min(1.0, 20 * (step + 1) / steps)
-            factor = warm_up * (1 + math.cos(math.pi * step / steps)) / 2
-            optimiser.param_groups[0]["lr"] = learning_rate * factor
-        optimiser.zero_grad()
+    for step in trange(steps, desc=progress, leave=False) if progress else range(steps):
         value = loss(step)
-        value.backward()
-        optimiser.step()
+        losses.append(value.detach())
+        gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+        with torch.no_grad():
+            gradient = torch.cat([part.flatten() for part in gradients])
+            mean.lerp_(gradient, 1 - betas[0])
+            square.lerp_(gradient.square_(), 1 - betas[1])
+            spread = torch.maximum(ceiling, square, out=ceiling) if amsgrad else square
+            update = mean * rates / (spread / (1 - betas[1] ** (step + 1))).sqrt_().add_(1e-8)
+            factor = (_schedule(step, steps) if decay else 1.0) / (1 - betas[0] ** (step + 1))
+            for parameter, part in zip(parameters, update.split_with_sizes(sizes), strict=True):
+                parameter.sub_(part.view_as(parameter), alpha=factor)
         for layer in projected:
             layer.project()
-        losses.append(value.detach())
     return torch.stack(losses).tolist()
+
+
+def _schedule(step: int, steps: int) -> float:
+    return min(1.0, 20 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2

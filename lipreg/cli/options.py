@@ -1,0 +1,39 @@
+"""The fit's options, for every command that registers."""
+
+import argparse
+from typing import Any
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "budget": {"type": float, "help": "the largest strain, in mm per mm (default: 2)"},
+    "quality": {"help": "fast, default or best"},
+    "region": {"help": "lungs (default), or body for the whole thorax"},
+    "device": {"help": "auto (default), cpu or cuda"},
+    "seed": {"type": int, "help": "default: 0"},
+    "method": {"help": "lipreg (default), lipschitz-siren, lipschitz-ffn, siren or nodeo"},
+    "network": {"help": "for lipreg: siren (default) or ffn"},
+    "layer": {"help": "for lipschitz-*: spectral, bjorck, sll or projected"},
+    "allocation": {"help": "uniform, all-first, linear, exponential or cosine"},
+    "k_min": {"type": float, "help": "the last component's share in a falling allocation"},
+    "penalty": {"help": "for siren: jacobian (default), bending or hyperelastic"},
+    "integrator": {"help": "for nodeo: euler (default) or rk4"},
+    "steps": {"type": int, "help": "for the paper's methods: the number of steps"},
+}
+
+
+def add_fit_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the fit")
+    for name, details in _OPTIONS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **details)
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+
+
+def fit_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `lipreg.register`. What was not typed keeps its default there."""
+    typed = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    return {**typed, "progress": not arguments.quiet}
+
+
+def add_point_units(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--point-units", help="lps, ras, voxel0 or voxel1, for point files that do not say"
+    )

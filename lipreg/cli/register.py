@@ -1,0 +1,81 @@
+"""`lipreg register` and `lipreg demo`."""
+
+import argparse
+from typing import Any
+
+from lipreg.cli.options import add_fit_options, add_point_units, fit_options
+
+_INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "moving_points")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("register", help="register a pair of lung CTs")
+    parser.add_argument(
+        "fixed", help="the image whose grid the outputs get: a file or DICOM folder"
+    )
+    parser.add_argument("moving", help="the image to align with it")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the output folder")
+    for side in ("fixed", "moving"):
+        parser.add_argument(
+            f"--{side}-mask", help="nonzero in the lungs (default: found in the CT)"
+        )
+        parser.add_argument(f"--{side}-points", help="landmarks, used only to report the error")
+    add_point_units(parser)
+    add_fit_options(parser)
+    parser.set_defaults(run=_register)
+
+    parser = commands.add_parser("demo", help="register a synthetic breathing thorax")
+    parser.add_argument("-o", "--output", metavar="OUT", help="also write the outputs here")
+    add_fit_options(parser)
+    parser.set_defaults(run=_demo)
+
+
+def _register(arguments: argparse.Namespace) -> None:
+    inputs = {name: getattr(arguments, name) for name in _INPUTS}
+    _run(inputs, arguments.output, point_units=arguments.point_units, **fit_options(arguments))
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from lipreg.phantom import breathing_phantom
+
+    print("Registering a synthetic thorax with known motion, inhale to exhale.")
+    phantom = breathing_phantom()
+    inputs = {name: getattr(phantom, name) for name in _INPUTS if not name.endswith("mask")}
+    _run(inputs, arguments.output, **fit_options(arguments))
+
+
+def _run(inputs: dict[str, Any], output: str | None, **options: Any) -> None:
+    from lipreg.io.atomic import staged_folder
+    from lipreg.io.images import source_files
+    from lipreg.outputs import ALL_OUTPUTS, write_outputs
+    from lipreg.pair import register
+
+    if output is None:
+        print(describe(register(**inputs, **options).summary))
+        return
+    files = [path for source in inputs.values() for path in source_files(source)]
+    with staged_folder(output, ALL_OUTPUTS, inputs=files) as stage:
+        result = register(**inputs, **options)
+        write_outputs(result, stage)
+    print(describe(result.summary))
+    print(f"written to   {output}")
+
+
+def describe(summary: dict[str, Any]) -> str:
+    lines = [
+        "status       {status}, in {seconds:.1f} s on the {device}",
+        "similarity   {similarity_before:.2f} before, {similarity_after:.2f} after",
+        "strain       {max_strain:.3f} at most (proven bound {proven_bound:.3f}, budget {budget:g})"
+        + (", held to the limits" if summary["budget_limited"] else ""),
+        "det J        {det_j_min:.2f} to {det_j_max:.2f}; "
+        + (
+            "proven never to fold"
+            if summary["fold_free"]
+            else "{folding_ratio:.2%} of the mask folds"
+        ),
+    ]
+    if "tre" in summary:
+        lines.append(
+            "TRE          {tre_before:.2f} mm before, {tre:.2f} mm after ({tre_snapped:.2f} snapped)"
+        )
+    return "\n".join(lines).format(**summary)

@@ -1,0 +1,117 @@
+"""The one kind of transform: a trilinear displacement field on a lattice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.geometry import Grid, Volume
+from lipreg.registration.sampling import Sampler, as_tensor
+
+INVERSE_TOLERANCE_MM = 1e-4
+SLAB_VOXELS = 2**19
+
+
+def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
+    """Every n-th voxel of `grid`, about `spacing_mm` apart, and enough of them to cover it."""
+    stride = np.maximum(np.floor(spacing_mm / grid.spacing + 0.51), 1)
+    cells = np.maximum(np.ceil((np.array(grid.shape) - 1) / stride), 1)
+    return grid.subgrid((0, 0, 0), stride, cells + 1)
+
+
+def slabs(grid: Grid, voxels: int = SLAB_VOXELS) -> Iterator[slice]:
+    """Runs of whole slices, so that work on a large grid needs little memory."""
+    step = max(voxels // (grid.shape[1] * grid.shape[2]), 1)
+    for start in range(0, grid.shape[0], step):
+        yield slice(start, min(start + step, grid.shape[0]))
+
+
+def rows_of(grid: Grid, rows: slice) -> Grid:
+    return grid.crop((rows, slice(None), slice(None)))
+
+
+@dataclass(frozen=True, eq=False)
+class Deformation:
+    """x -> x + u(x), in LPS mm. Past the lattice, u keeps the value of the nearest border point.
+
+    `lattice` holds u as (*shape, 3) float32.
+    """
+
+    lattice: Volume
+
+    @cached_property
+    def _vectors(self) -> Tensor:
+        return as_tensor(self.lattice.array)
+
+    @cached_property
+    def _displacement(self) -> Sampler:
+        values = as_tensor(np.moveaxis(self.lattice.array, -1, 0), dtype=np.float64)
+        return Sampler(values, self.lattice.grid)
+
+    def forward(self, points: np.ndarray) -> np.ndarray:
+        """The images of (N, 3) points."""
+        return self._forward(as_tensor(points, dtype=np.float64)).numpy()
+
+    def inverse(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points that map to (N, 3) `points`, and by how many mm each misses."""
+        targets = as_tensor(points, dtype=np.float64).split(SLAB_VOXELS // 4)
+        found, misses = zip(*map(self._solve, targets), strict=True)
+        return torch.cat(found).numpy(), torch.cat(misses).numpy()
+
+    def on(self, grid: Grid) -> Tensor:
+        """u as (*grid.shape, 3) float32, on a grid whose axes run along the lattice's."""
+        lattice = self.lattice.grid
+        values = self._vectors
+        start = lattice.to_index(grid.affine[:3, 3])
+        step = grid.spacing / lattice.spacing
+        # The last and largest pass then copies whole rows.
+        for axis in (0, 2, 1):
+            last = lattice.shape[axis] - 1
+            position = (
+                (start[axis] + step[axis] * np.arange(grid.shape[axis])).round(9).clip(0, last)
+            )
+            below = torch.from_numpy(position.astype(np.int64))
+            above = (below + 1).clamp(max=last)
+            weight = as_tensor(position % 1).view(-1, *[1] * (3 - axis))
+            values = values.index_select(axis, below).lerp_(
+                values.index_select(axis, above), weight
+            )
+        return values
+
+    def dense(self, grid: Grid) -> Volume:
+        """`on` for a grid of any size."""
+        array = np.empty((*grid.shape, 3), np.float32)
+        for rows in slabs(grid):
+            array[rows] = self.on(rows_of(grid, rows)).numpy()
+        return Volume(array, grid)
+
+    def _forward(self, points: Tensor) -> Tensor:
+        return points + self._displacement(points)
+
+    def _solve(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Newton's method, with each point's step halved for as long as it brings no gain."""
+        points = targets - self._displacement(targets - self._displacement.values.mean((1, 2, 3)))
+        errors = self._forward(points) - targets
+        damping = torch.ones(len(points), 1, dtype=points.dtype)
+        axes = as_tensor(self.lattice.grid.direction.T, dtype=np.float64)
+        for _ in range(100):
+            (todo,) = (errors.norm(dim=1) > INVERSE_TOLERANCE_MM).nonzero(as_tuple=True)
+            if not len(todo):
+                break
+            x, error, target = points[todo], errors[todo], targets[todo]
+            miss = error.norm(dim=1, keepdim=True)
+            # Secants as long as the miss see past the kinks between cells.
+            reach = miss.clamp(max=1.0)
+            columns = [(self._forward(x + reach * axis) - target - error) / reach for axis in axes]
+            step = torch.linalg.solve_ex(torch.stack(columns, -1), error).result @ axes
+            trial = x - damping[todo] * step.nan_to_num(0, 0, 0).clamp(-1e3, 1e3)
+            trial_error = self._forward(trial) - target
+            gained = trial_error.norm(dim=1, keepdim=True) < miss
+            taken = gained | (damping[todo] < 0.05)  # a short step off a kink
+            points[todo] = trial.where(taken, x)
+            errors[todo] = trial_error.where(taken, error)
+            damping[todo] = (damping[todo] / 2).where(~taken, 1.0)
+        return points, errors.norm(dim=1)

@@ -1,0 +1,79 @@
+"""The SIREN baseline (IDIR, Wolterink et al. 2022): an unbounded network and a penalty."""
+
+import math
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from lipreg.errors import check_choice
+from lipreg.nn import Sine, jacobian, lipschitz_bound, train
+from lipreg.registration.methods.paper import STEPS, Network, NormalisedPair
+from lipreg.registration.problem import Fit, Problem
+
+OMEGA = 32.0
+# Derivatives cost several times the image term, so a penalty is estimated on every n-th point.
+PENALTY_STRIDE = 8
+
+
+def jacobian_penalty(network: Network, points: Tensor) -> Tensor:
+    """0.05 mean |det J - 1|."""
+    return 0.05 * (_cofactors(jacobian(network, points))[1] - 1).abs().mean()
+
+
+def bending_penalty(network: Network, points: Tensor) -> Tensor:
+    """0.001 times the mean square of the second derivatives, summed over pairs of axes."""
+    return 1e-3 * jacobian(partial(jacobian, network), points).square().sum((1, 2)).mean() / 3
+
+
+def hyperelastic_penalty(network: Network, points: Tensor) -> Tensor:
+    """0.25 times the length, area and volume terms of Burger et al. (2013)."""
+    gradient = jacobian(network, points)
+    cofactors, determinant = _cofactors(gradient)
+    length = gradient.square().sum((1, 2))
+    area = (cofactors.square().sum(2) - 1).relu().square().sum(1)
+    volume = (determinant - 1) ** 4 / determinant.square().clamp(min=1e-4)
+    return 0.25 * (length + area + volume).mean()
+
+
+# Each with the learning rate that it was published with.
+PENALTIES = {
+    "jacobian": (jacobian_penalty, 1e-5),
+    "bending": (bending_penalty, 1e-4),
+    "hyperelastic": (hyperelastic_penalty, 1e-5),
+}
+
+
+def fit_siren(problem: Problem, *, penalty: str = "jacobian", steps: int = STEPS) -> Fit:
+    check_choice("penalty", penalty, PENALTIES)
+    measure, rate = PENALTIES[penalty]
+    pair = NormalisedPair(problem)
+    network = _network(problem.generator).to(problem.device)
+
+    def loss(_: int) -> Tensor:
+        dissimilarity, coordinates = pair.dissimilarity(network)
+        return dissimilarity + measure(network, coordinates[::PENALTY_STRIDE])
+
+    label = problem.label("siren")
+    losses = train(network, loss, steps=steps, learning_rate=rate, decay=False, progress=label)
+    return Fit(pair.tabulate(network), [losses], [lipschitz_bound(network)])
+
+
+@torch.no_grad()
+def _network(generator: torch.Generator) -> nn.Sequential:
+    parts: list[nn.Module] = []
+    for inputs, outputs in pairwise((3, 256, 256, 256, 3)):
+        layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
+        limit = math.sqrt(6 / inputs) / OMEGA if parts else 1 / inputs
+        layer.weight.uniform_(-limit, limit, generator=generator)
+        layer.bias.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        parts += [layer, Sine(OMEGA)]
+    return nn.Sequential(*parts[:-1])
+
+
+def _cofactors(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The cofactor matrices and determinants of J = I + (N, 3, 3) `gradient`."""
+    matrix = gradient + torch.eye(3, device=gradient.device)
+    cofactors = torch.linalg.cross(matrix.roll(-1, 1), matrix.roll(-2, 1))
+    return cofactors, (matrix[:, 0] * cofactors[:, 0]).sum(1)

@@ -1,0 +1,58 @@
+"""What a method is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.registration.deformation import Deformation, lattice_grid
+from lipreg.registration.sampling import world_points
+from lipreg.registration.scan import MARGIN_MM, Scan
+
+# Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
+UNIT_MM = 100.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    fixed: Scan
+    moving: Scan
+    budget: float
+    generator: torch.Generator
+    progress: bool
+    start: Deformation | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.fixed.image.device
+
+    def label(self, text: str) -> str | None:
+        return text if self.progress else None
+
+    def lattice(self, spacing_mm: float) -> Grid:
+        """Voxels of the fixed image, about `spacing_mm` apart, over the region and a margin."""
+        region = self.fixed.region.oriented()
+        return lattice_grid(region.grid.crop(bounding_box(region, MARGIN_MM)), spacing_mm)
+
+    def tabulate(self, displacement: Callable[[Tensor], Tensor], spacing_mm: float) -> Volume:
+        """A function of (N, 3) points on the lattice."""
+        grid = self.lattice(spacing_mm)
+        values = in_chunks(displacement, world_points(grid, self.device).view(-1, 3))
+        return Volume(values.view(*grid.shape, 3).cpu().numpy(), grid)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A displacement lattice, the loss of each step by stage, and each network's exact bound."""
+
+    lattice: Volume
+    losses: list[list[float]]
+    bounds: list[float]
+
+
+@torch.no_grad()
+def in_chunks(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    """`function` of many points, few enough at a time for the activations to stay in cache."""
+    return torch.cat([function(chunk) for chunk in points.split(2**20 if points.is_cuda else 4096)])

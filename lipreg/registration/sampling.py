@@ -1,0 +1,51 @@
+"""Trilinear interpolation of a tensor on a grid, at points in LPS mm."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from lipreg.geometry import Grid
+
+
+def as_tensor(
+    array: np.ndarray, device: torch.device | str = "cpu", dtype: type = np.float32
+) -> Tensor:
+    """A tensor of an array with any type and strides. It may share the array's memory."""
+    return torch.from_numpy(np.require(array, dtype, "CW")).to(device)
+
+
+def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:
+    """(*grid.shape, 3) float32 centres of all voxels."""
+    affine = as_tensor(grid.affine[:3], device)
+    a, b, c = (
+        torch.arange(n, device=device)[:, None] * affine[:, i] for i, n in enumerate(grid.shape)
+    )
+    return (a + affine[:, 3])[:, None, None] + (b[:, None] + c)
+
+
+class Sampler:
+    """Differentiable lookups in (channels, *grid.shape) values, which continue past the border."""
+
+    def __init__(self, values: Tensor, grid: Grid) -> None:
+        self.values, self.grid = values, grid
+        # grid_sample wants [-1, 1] along each axis, fastest axis first.
+        to_unit = (
+            np.linalg.inv(grid.affine)[:3] * 2 / np.maximum(np.array(grid.shape) - 1, 1)[:, None]
+        )
+        to_unit[:, 3] -= 1
+        matrix = as_tensor(to_unit[::-1].T, dtype=np.float64).to(values)
+        self._matrix, self._offset = matrix[:3], matrix[3]
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """(N, 3) points to (N, channels) values."""
+        unit = torch.addmm(self._offset, points, self._matrix)
+        # On a CPU, grid_sample threads over the batch axis only.
+        batches = int(np.gcd(len(points), torch.get_num_threads()))
+        values = grid_sample(
+            self.values.expand(batches, -1, -1, -1, -1),
+            unit.view(batches, 1, 1, len(points) // batches, 3),
+            padding_mode="border",
+            align_corners=True,
+        )
+        return values.movedim(1, -1).reshape(len(points), len(self.values))

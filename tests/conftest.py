@@ -1,0 +1,29 @@
+import pytest
+
+import lipreg
+from lipreg.io.images import write_volume
+from lipreg.io.points import write_points
+from lipreg.phantom import breathing_phantom
+
+
+@pytest.fixture(scope="session")
+def phantom():
+    return breathing_phantom(spacing=4.0)
+
+
+@pytest.fixture(scope="session")
+def result(phantom):
+    """One quick registration of the phantom, with its own masks. Tests must not change it."""
+    points = {"fixed_points": phantom.fixed_points, "moving_points": phantom.moving_points}
+    return lipreg.register(phantom.fixed, phantom.moving, quality="fast", **points)
+
+
+@pytest.fixture(scope="session")
+def pair_folder(phantom, tmp_path_factory):
+    """The phantom as {fixed,moving}{.nii.gz,_mask.nii.gz,_points.csv}."""
+    folder = tmp_path_factory.mktemp("pair")
+    for side in ("fixed", "moving"):
+        write_volume(folder / f"{side}.nii.gz", getattr(phantom, side))
+        write_volume(folder / f"{side}_mask.nii.gz", getattr(phantom, f"{side}_mask"))
+        write_points(folder / f"{side}_points.csv", getattr(phantom, f"{side}_points"))
+    return folder
