@@ -96,6 +96,18 @@ class Result:
                 stage, SavedTransform(self.deformation.lattice, *masks, self.summary, self.losses)
             )
 
+    def save_report(self, path: PathLike) -> None:
+        """Write the report, one HTML file that opens offline."""
+        from lipreg.report.pair import report_page
+
+        with staged_file(path, inputs=self.input_files) as stage:
+            stage.write_text(report_page(self), "utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        from lipreg.report.pair import notebook_view
+
+        return notebook_view(self)
+
     def __repr__(self) -> str:
         return f"<lipreg.Result: {self.summary['method']}, {self.summary['status']}>"
 

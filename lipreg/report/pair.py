@@ -1,0 +1,104 @@
+"""The report of one registration, as a page and as a notebook's view."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lipreg.io import itk, nifti
+from lipreg.io.paths import suffix_of
+from lipreg.registration.pipeline import MIN_SIMILARITY
+from lipreg.report.charts import chart
+from lipreg.report.page import render
+from lipreg.report.views import GRID_MM, WINDOW_HU, Scene, View
+from lipreg.result import Result
+
+_NOT_DICOM = (*nifti.SUFFIXES, *itk.FORMATS, ".raw", ".zraw", ".raw.gz")
+_NOT_DICOM += (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json")
+WORST_LANDMARKS = 5
+
+
+class Verdict(NamedTuple):
+    tone: str  # a class of base.html: ok, warning or failed
+    title: str
+    text: str
+
+
+def report_page(result: Result) -> str:
+    values = _shared(result)
+    ends = np.cumsum([len(stage) for stage in result.losses])
+    stages = [
+        np.c_[np.arange(end - len(stage), end) + 1, stage]
+        for stage, end in zip(result.losses, ends, strict=True)
+    ]
+    return render(
+        "pair.html",
+        **values,
+        losses=chart(stages),
+        landmarks=_landmarks(result),
+        names=shown_names(result.input_files),
+        litres=lambda mask: np.count_nonzero(mask.array) * mask.grid.voxel_volume / 1e6,
+        grid_mm=GRID_MM,
+        window_hu=WINDOW_HU,
+        needed=MIN_SIMILARITY,
+    )
+
+
+def notebook_view(result: Result) -> str:
+    return render("notebook.html", **_shared(result))
+
+
+def verdict(result: Result) -> Verdict:
+    summary = result.summary
+    if summary["status"] != "ok":
+        reason = summary["reason"]
+        text = f"{reason[:1].upper()}{reason[1:]}. Do not use this field."
+        return Verdict("failed", "The registration failed", text)
+    if summary["det_j_min"] <= 0:
+        text = f"det J falls to {summary['det_j_min']:.2f}, so the field has no inverse there."
+        return Verdict("warning", "Registered, but the field folds", text)
+    if summary["similarity_after"] < MIN_SIMILARITY:
+        text = f"Held to a strain of {summary['budget']:g}, the field no longer aligns the images."
+        return Verdict("warning", "Registered, but the budget is too tight", text)
+    if "tre" in summary and summary["tre"] > summary["tre_before"] + result.fixed_grid.spacing.min():
+        text = "Check the overlays, and that the two landmark files are paired and not swapped."
+        return Verdict("warning", "Registered, but the landmarks moved apart", text)
+    folds = "is proven never to fold" if summary["fold_free"] else "folds at no voxel"
+    text = f"The images agree inside the mask, and the field {folds}."
+    return Verdict("ok", "Registered", text)
+
+
+def shown_names(files: Sequence[Path]) -> list[str] | None:
+    """Base names, or None if any input may be DICOM, whose paths often name the patient."""
+    if any(path.is_dir() or not suffix_of(path, _NOT_DICOM) for path in files):
+        return None
+    return [path.name for path in files]
+
+
+def _shared(result: Result) -> dict[str, Any]:
+    scene = Scene(result)
+    return {
+        "result": result,
+        "summary": result.summary,
+        "verdict": verdict(result),
+        "scene": scene,
+        "views": [View(scene, plane) for plane in scene.planes],
+    }
+
+
+def _landmarks(result: Result) -> dict[str, Any] | None:
+    if result.landmarks is None:
+        return None
+    fixed, moving = result.landmarks
+    before, after = (np.linalg.norm(at - moving, axis=1) for at in (fixed, result.to_moving(fixed)))
+    worst = np.argsort(-after)[:WORST_LANDMARKS]
+    return {
+        "count": len(fixed),
+        "statistics": {
+            name: (errors.mean(), errors.std(), *np.percentile(errors, (50, 95, 100)))
+            for name, errors in (("before", before), ("after", after))
+        },
+        "worst": [(row + 1, fixed[row], before[row], after[row]) for row in worst],
+        "chart": chart([np.c_[before, after]], from_zero=True),
+    }

@@ -1,0 +1,106 @@
+"""Upright planes through the patient, and values on them. No whole volume is ever resampled."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d, map_coordinates
+
+from lipreg.geometry import Volume
+from lipreg.registration.deformation import Deformation
+
+MARGIN_MM = 24.0
+PIXELS = 420
+SAMPLES = 20_000
+# Derivatives are taken at the middle of each block of this many pixels a side.
+BLOCK = 3
+# The LPS directions that run down and to the right, as radiologists view them.
+VIEWS = {
+    "coronal": ((0, 0, -1), (1, 0, 0)),
+    "sagittal": ((0, 0, -1), (0, 1, 0)),
+    "axial": ((0, 1, 0), (1, 0, 0)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Plane:
+    """Square pixels. `axes` holds the unit vectors down and right, `corner` the top left edge."""
+
+    name: str
+    axes: np.ndarray
+    corner: np.ndarray
+    shape: tuple[int, ...]
+    pixel_mm: float
+
+    @property
+    def size_mm(self) -> np.ndarray:
+        return np.array(self.shape) * self.pixel_mm
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """(*shape, 3) centres of the pixels."""
+        pixels = np.moveaxis(np.indices(self.shape), 0, -1)
+        return self.corner + ((pixels + 0.5) * self.pixel_mm) @ self.axes
+
+    @property
+    def letters(self) -> str:
+        """The patient's sides at the top, bottom, left and right."""
+        ends = (sign * axis for axis in self.axes for sign in (-1, 1))
+        return "".join("LPSRAI"[np.r_[end, -end].argmax()] for end in ends)
+
+    @property
+    def position(self) -> str:
+        normal = np.abs(self.axes).sum(0).argmin()
+        return f"{'xyz'[normal]} = {self.corner[normal]:z.0f} mm"
+
+
+def scattered(mask: Volume) -> np.ndarray:
+    """(N, 3) voxel centres spread evenly through a non-empty mask."""
+    for strides in (np.maximum(np.array(mask.grid.shape) // 80, 1), (1, 1, 1)):
+        sparse = mask.crop(tuple(slice(None, None, stride) for stride in strides))
+        if len(found := np.argwhere(sparse.array)) > 1000:
+            break
+    return sparse.grid.to_world(found[np.random.default_rng(0).permutation(len(found))[:SAMPLES]])
+
+
+def planes_through(points: np.ndarray) -> list[Plane]:
+    """The plane of each view that meets the most `points`. All have one scale."""
+    low, high = points.min(0) - MARGIN_MM, points.max(0) + MARGIN_MM
+    pixel_mm = float((high - low).max()) / PIXELS
+    planes = []
+    for name, view in VIEWS.items():
+        axes = np.array(view, float)
+        shape = BLOCK * np.ceil(np.abs(axes) @ (high - low) / (BLOCK * pixel_mm)).astype(int)
+        normal = np.abs(axes).sum(0).argmin()
+        centre = (low + high) / 2
+        centre[normal] = _fullest(points[:, normal])
+        corner = centre - (shape * pixel_mm / 2) @ axes
+        planes.append(Plane(name, axes, corner, tuple(shape.tolist()), pixel_mm))
+    return planes
+
+
+def sample(volume: Volume, points: np.ndarray) -> np.ndarray:
+    """Trilinear values at (..., 3) points, and NaN outside the volume."""
+    index = np.moveaxis(volume.grid.to_index(points), -1, 0)
+    values = map_coordinates(volume.array, index, np.float32, order=1, mode="nearest")
+    for along, size in zip(index, volume.grid.shape, strict=True):
+        values[(along < -0.5) | (along > size - 0.5)] = np.nan
+    return values
+
+
+def moved(deformation: Deformation, points: np.ndarray) -> np.ndarray:
+    """x + u(x) at (..., 3) points."""
+    return deformation.forward(points.reshape(-1, 3)).reshape(points.shape)
+
+
+def jacobians(deformation: Deformation, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """(..., 3, 3) J at (..., 3) points, by central differences over the columns of `steps`."""
+    columns = [moved(deformation, points + s) - moved(deformation, points - s) for s in steps.T]
+    return np.stack(columns, -1) @ np.linalg.inv(2 * steps)
+
+
+def _fullest(coordinates: np.ndarray) -> float:
+    """The one of `coordinates` round which they lie most densely."""
+    counts, edges = np.histogram(coordinates, 128)
+    peak = gaussian_filter1d(counts.astype(float), 6, mode="constant").argmax()
+    return float(coordinates[np.abs(coordinates - edges[peak : peak + 2].mean()).argmin()])

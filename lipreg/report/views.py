@@ -1,0 +1,162 @@
+"""The pictures of one result, plane by plane."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+from lipreg.geometry import Volume
+from lipreg.registration.certificate import strain
+from lipreg.registration.hounsfield import hounsfield_offset
+from lipreg.registration.sampling import as_tensor
+from lipreg.report import pictures
+from lipreg.report.charts import coordinates, ticks
+from lipreg.report.pictures import Scale, blend, data_url, grey
+from lipreg.report.planes import BLOCK, Plane, jacobians, moved, planes_through, sample, scattered
+from lipreg.result import Result
+
+WINDOW_HU = (-1000.0, 300.0)
+GRID_MM = 12.0
+# The colour scales hold this percentage of the mask.
+COVERED = 99.5
+DET_LIMITS = (1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 8.0)
+
+
+class Scene:
+    """What all planes share. For a loaded result, the masks stand in for the images."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self.images = result.fixed or result.fixed_mask, result.moving or result.moving_mask
+        inside = scattered(result.fixed_mask)
+        self.planes = planes_through(inside)
+        displacements = moved(result.deformation, inside) - inside
+        self.shift = displacements.mean(0)
+        self.distances = np.linalg.norm(displacements, axis=1)
+
+        offsets = [hounsfield_offset(image) for image in self.images]
+        self.is_ct = None not in offsets
+        self.windows = [
+            (WINDOW_HU[0] + offset, WINDOW_HU[1] + offset)
+            if self.is_ct and offset is not None
+            else _own_window(image, mask)
+            for image, mask, offset in zip(
+                self.images, (result.fixed_mask, result.moving_mask), offsets, strict=True
+            )
+        ]
+
+        det, strains = self.derivatives(inside)
+        self.det_range = np.percentile(det, (1, 50, 99))
+        self.strain_range = np.percentile(strains, (50, 99))
+        reach = np.exp(np.percentile(np.abs(np.log(det.clip(1e-9))), COVERED))
+        limit = next((limit for limit in DET_LIMITS if limit >= reach), DET_LIMITS[-1])
+        det_ticks = (limit ** np.linspace(-1, 1, 5)).round(2).tolist()
+        self.det_scale = Scale("det J, in mL per mL", pictures.DIVERGING, det_ticks)
+        strain_ticks = ticks(0, max(float(np.percentile(strains, COVERED)), 0.05))
+        self.strain_scale = Scale("strain ‖∇u‖₂, in mm per mm", pictures.RISING, strain_ticks)
+
+    def derivatives(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """det J and the strain at (..., 3) points, over one voxel, as in jacobian.nii.gz."""
+        steps = self.result.fixed_grid.affine[:3, :3]
+        matrices = jacobians(self.result.deformation, points, steps)
+        gradients = np.moveaxis(matrices - np.eye(3), (-2, -1), (0, 1))
+        return np.linalg.det(matrices), strain(as_tensor(gradients, dtype=np.float64)).numpy()
+
+    def light(self, side: int, points: np.ndarray) -> np.ndarray:
+        """The brightness of the fixed (0) or the moving (1) image."""
+        return pictures.brightness(sample(self.images[side], points), self.windows[side])
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Each public method gives one picture of the plane, as a data URL."""
+
+    scene: Scene
+    plane: Plane
+
+    def before(self) -> str:
+        return self._overlay(self.plane.points)
+
+    def after(self) -> str:
+        return self._overlay(moved(self.scene.result.deformation, self.plane.points))
+
+    def det(self) -> str:
+        det, scale = self._derivatives[0], self.scene.det_scale
+        picture = self._map(scale, 0.5 + 0.5 * np.log(det.clip(1e-9)) / np.log(scale.ticks[-1]))
+        folds = (det <= 0).repeat(BLOCK, 0).repeat(BLOCK, 1)
+        picture[folds] = pictures.FOLD
+        return data_url(picture)
+
+    def strain(self) -> str:
+        scale = self.scene.strain_scale
+        return data_url(self._map(scale, self._derivatives[1] / scale.ticks[-1]))
+
+    def backdrop(self) -> str:
+        return data_url(grey(0.6 * self._moving))
+
+    def fixed_mask(self) -> str:
+        return _marked(self._fixed, self._inside)
+
+    def moving_mask(self) -> str:
+        mask = _soft(self.scene.result.moving_mask, self.plane.points + self.scene.shift)
+        return _marked(self._moving, mask)
+
+    @property
+    def grid_lines(self) -> list[list[str]]:
+        """A square grid after the deformation less its mean shift, in mm right and down."""
+        plane, fine = self.plane, 3
+        down, right = (np.arange(GRID_MM / 2, size, GRID_MM / fine) for size in plane.size_mm)
+        points = plane.corner + np.stack(np.meshgrid(down, right, indexing="ij"), -1) @ plane.axes
+        mapped = moved(self.scene.result.deformation, points) - self.scene.shift
+        flat = (mapped - plane.corner) @ plane.axes[::-1].T
+        return [coordinates(line) for line in (*flat[::fine], *flat.swapaxes(0, 1)[::fine])]
+
+    @cached_property
+    def _fixed(self) -> np.ndarray:
+        return self.scene.light(0, self.plane.points)
+
+    @cached_property
+    def _moving(self) -> np.ndarray:
+        return self.scene.light(1, self.plane.points + self.scene.shift)
+
+    @cached_property
+    def _inside(self) -> np.ndarray:
+        return _soft(self.scene.result.fixed_mask, self.plane.points)
+
+    @cached_property
+    def _cover(self) -> np.ndarray:
+        return (4 * self._inside - 1.5).clip(0, 1)
+
+    @cached_property
+    def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.scene.derivatives(self.plane.points[BLOCK // 2 :: BLOCK, BLOCK // 2 :: BLOCK])
+
+    def _overlay(self, moving_points: np.ndarray) -> str:
+        picture = pictures.overlay(self._fixed, self.scene.light(1, moving_points))
+        return data_url(picture * (0.55 + 0.45 * self._cover[..., None]))
+
+    def _map(self, scale: Scale, shares: np.ndarray) -> np.ndarray:
+        colours = scale.paint(pictures.enlarged(shares, self.plane.shape))
+        return blend(grey(0.5 * self._fixed), colours, self._cover)
+
+
+def _soft(mask: Volume, points: np.ndarray) -> np.ndarray:
+    return gaussian_filter(np.fmax(sample(mask, points), 0), 0.8)
+
+
+def _marked(light: np.ndarray, mask: np.ndarray) -> str:
+    opacity = np.maximum(pictures.outline(mask), 0.12 * mask)
+    return data_url(blend(grey(light), pictures.OUTLINE, opacity))
+
+
+def _own_window(image: Volume, mask: Volume) -> tuple[float, float]:
+    """From the darkest inside the mask to the brightest near it, less outliers."""
+    inside = scattered(mask)
+    near = inside + np.random.default_rng(0).uniform(-12, 12, inside.shape)
+    values = sample(image, inside)
+    around = np.concatenate([values, sample(image, near)])
+    low, high = float(np.nanpercentile(values, 0.5)), float(np.nanpercentile(around, 99))
+    if high <= low:
+        low, high = float(np.nanmin(around)), float(np.nanmax(around))
+    return low, high if high > low else low + 1
