@@ -8,6 +8,7 @@ from lipreg.errors import InputError, LipregError, RegistrationError
 # Public names and their modules. They load on first use, so that `lipreg --help` needs no torch.
 _LAZY = {
     "Result": "lipreg.result",
+    "cohort": "lipreg.cohorts",
     "load": "lipreg.result",
     "register": "lipreg.pair",
 }

@@ -1,0 +1,47 @@
+"""`lipreg cohort`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lipreg.cli.options import add_fit_options, add_point_units, fit_options
+from lipreg.errors import LipregError
+
+_FAILURES_SHOWN = 10
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("cohort", help="register every pair of a table, in parallel")
+    parser.add_argument(
+        "table",
+        help="CSV with the columns id, fixed and moving, and optionally fixed_mask, moving_mask, "
+        "fixed_points and moving_points; paths are relative to it",
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the output folder")
+    parser.add_argument(
+        "--dense", action="store_true", help="also write each pair's images, field and report"
+    )
+    parser.add_argument(
+        "--workers", type=int, help="pairs at a time (default: what cores, memory and GPUs allow)"
+    )
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="use this Dask cluster instead of a local one"
+    )
+    add_point_units(parser)
+    add_fit_options(parser)
+    parser.set_defaults(run=_cohort)
+
+
+def _cohort(arguments: argparse.Namespace) -> None:
+    from lipreg.cohorts import cohort
+
+    own = ("table", "output", "dense", "workers", "scheduler", "point_units")
+    done = cohort(**{name: getattr(arguments, name) for name in own}, **fit_options(arguments))
+    failed, total, output = done.failed, len(done.rows), Path(arguments.output)
+    for name, reason in list(failed.items())[:_FAILURES_SHOWN]:
+        print(f"failed       {name}: {reason}")
+    print(f"pairs        {total - len(failed)} ok, {len(failed)} failed")
+    print(f"up to date   {len(done.reused)} from an earlier run")
+    print(f"start at     {output / 'index.html'}")
+    if failed:
+        raise LipregError(f"{len(failed)} of {total} pairs failed: see {output / 'results.csv'}")

@@ -1,0 +1,53 @@
+"""The fit's options, checked once for the whole cohort."""
+
+import inspect
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any, NamedTuple
+
+from lipreg.cohorts.cluster import main_script_hidden
+from lipreg.errors import check_choice
+from lipreg.io.points import POINT_UNITS
+
+
+class Job(NamedTuple):
+    """What all pairs of a run share."""
+
+    options: dict[str, Any]  # those that shape a result and differ from their defaults
+    device: str
+    gpus: int  # to deal out among the workers of the local cluster
+    dense: bool
+
+
+def plan_job(options: dict[str, Any], *, dense: bool, local: bool) -> Job:
+    """Check `options`. That needs torch, whose memory the driver should not hold for days."""
+    if "torch" in sys.modules:
+        return _plan(options, dense, local)
+    with main_script_hidden(), ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_plan, options, dense, local).result()
+
+
+def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
+    import torch
+
+    from lipreg.nn import choose_device
+    from lipreg.pair import Settings, register
+    from lipreg.registration.methods import METHODS
+
+    if options.get("point_units") is not None:
+        check_choice("point_units", options["point_units"], POINT_UNITS)
+    settings = Settings.of(**{key: options[key] for key in options if key != "point_units"})
+    parameters = {
+        **inspect.signature(register).parameters,
+        **inspect.signature(METHODS[settings.method]).parameters,
+    }
+    chosen = {
+        key: value
+        for key, value in options.items()
+        if key != "device" and value != parameters[key].default
+    }
+    if "budget" in chosen:
+        chosen["budget"] = float(settings.budget)
+    any_gpu = local and choose_device(settings.device) == torch.device("cuda")
+    return Job(chosen, settings.device, torch.cuda.device_count() if any_gpu else 0, dense)

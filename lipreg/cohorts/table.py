@@ -1,0 +1,97 @@
+"""The table of pairs, checked before any work starts."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+from lipreg.errors import InputError
+from lipreg.io.paths import PathLike, as_path
+from lipreg.io.tables import read_table
+
+MAX_PAIRS = 100_000
+MAX_ID_BYTES = 200
+RESULTS, INDEX = "results.csv", "index.html"
+
+_INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "moving_points")
+# Ignoring one of these, as other columns are ignored, would drop the user's masks in silence.
+_NEAR_MISS = re.compile(
+    r"(?=.*(fix|mov)).*(mask|points|landmark)|(lung_?)?(masks?|points|landmarks)$"
+)
+# Windows' rules hold everywhere, since results are copied between systems.
+_NO_FOLDER_NAME = re.compile(
+    r'[\x00-\x1f/\\:*?"<>|]|^\.|\.$|^(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)', re.IGNORECASE
+)
+
+
+class Pair(NamedTuple):
+    id: str
+    inputs: dict[str, Path]  # keywords of `register`; empty cells are left out
+
+
+def read_pairs(table: PathLike) -> list[Pair]:
+    """The pairs with absolute paths, and with ids that make distinct folder names."""
+    rows = read_table(table, required=("id", "fixed", "moving"))
+    label, home = f"table {as_path(table)}", as_path(table).absolute().parent
+    spaced_ids = any(" " in row["id"] for row in rows if row["fixed"] or row["moving"])
+    rows = [row for row in rows if _is_pair(row, spaced_ids)]
+    if not 0 < len(rows) <= MAX_PAIRS:
+        raise InputError(f"{label} lists {len(rows)} pairs, where 1 to {MAX_PAIRS:,} are allowed")
+    columns = _input_columns(list(rows[0]), label)
+    _check_ids(rows, label)
+    return [
+        Pair(row["id"], {key: _path(row[name], home) for key, name in columns.items() if row[name]})
+        for row in rows
+    ]
+
+
+def _is_pair(row: dict[str, str], spaced_ids: bool) -> bool:
+    """False for notes and repeated headers. A lone cell that may be an id stays, and fails."""
+    if row["fixed"] or row["moving"]:
+        return (row["id"].lower(), row["fixed"].lower()) != ("id", "fixed")
+    name = row["id"]
+    is_phrase = " " in name and (not spaced_ids or _NO_FOLDER_NAME.search(name))
+    return bool(name) and not (is_phrase or name.startswith("#"))
+
+
+def _input_columns(header: list[str], label: str) -> dict[str, str]:
+    """The column for each keyword of `register` that has one."""
+    columns: dict[str, str] = {}
+    for name in header:
+        keyword = name.replace("_landmarks", "_points")
+        if keyword in _INPUTS and keyword not in columns:
+            columns[keyword] = name
+        elif _NEAR_MISS.match(name):
+            raise InputError(
+                f"{label} has a column {name!r} that would be ignored: "
+                f"masks and landmarks go in {', '.join(_INPUTS[2:])}, once each"
+            )
+    return columns
+
+
+def _check_ids(rows: list[dict[str, str]], label: str) -> None:
+    seen: dict[str, str] = {}
+    for row in rows:
+        name = row["id"]
+        folded = unicodedata.normalize("NFC", name).casefold()
+        if not name:
+            cells = ", ".join(filter(None, row.values()))
+            raise InputError(f"{label} has no id in the row {cells!r}")
+        if _NO_FOLDER_NAME.search(name) or len(name.encode()) > MAX_ID_BYTES:
+            raise InputError(
+                f"{label}: the id {name!r} cannot name a folder inside the output; use up to "
+                f'{MAX_ID_BYTES} bytes, none of /\\:*?"<>|, no dot at either end and no device name'
+            )
+        if folded in (RESULTS, INDEX):
+            raise InputError(f"{label}: the id {name!r} is the name of one of the outputs")
+        if folded in seen:
+            twin = "" if seen[folded] == name else f" (also as {seen[folded]!r}: the same folder)"
+            raise InputError(f"{label} has the id {name!r} twice{twin}")
+        seen[folded] = name
+
+
+def _path(cell: str, home: Path) -> Path:
+    if "\\" in cell and not os.path.lexists(home / as_path(cell)):
+        cell = cell.replace("\\", "/")
+    return home / as_path(cell)
