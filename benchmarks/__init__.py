@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the root of a checkout, as modules."""

@@ -1,0 +1,115 @@
+"""One method on one case. Every method's field is scored by the same code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from threading import Event, Thread
+from time import perf_counter, process_time
+from typing import Any
+
+import numpy as np
+import psutil
+import SimpleITK as sitk
+import torch
+from scipy.ndimage import binary_erosion
+
+from benchmarks.dirlab.cases import Case, Pair
+from benchmarks.dirlab.peers import PEERS
+from benchmarks.dirlab.variants import Variant
+from lipreg.errors import RegistrationError
+from lipreg.geometry import Volume
+from lipreg.pair import register
+from lipreg.registration.certificate import peaks
+from lipreg.registration.deformation import Deformation
+from lipreg.registration.hounsfield import hounsfield_offset
+from lipreg.registration.lungs import find_lungs
+from lipreg.registration.metrics import boxed_determinant, landmark_errors, volume_change
+from lipreg.registration.resample import mask_on
+
+
+def start_worker(method: str, threads: int) -> None:
+    """Set the threads, and load the method's library before any clock runs."""
+    torch.set_num_threads(threads)
+    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads)
+    if method == "elastix":
+        import itk
+
+        itk.MultiThreaderBase.SetGlobalDefaultNumberOfThreads(threads)
+        itk.ElastixRegistrationMethod.New()
+    elif method in PEERS:
+        __import__(PEERS[method][1])
+
+
+def measure(
+    case: Case, variant: Variant, seed: int, own_masks: bool, device: str
+) -> dict[str, Any]:
+    """A row's figures. The clock runs from images and masks in memory to the fitted transform."""
+    pair, masks = _load(case, own_masks)
+    row: dict[str, Any] = {"status": "ok"}
+    if variant.method in PEERS:
+        with _cost(row):
+            field = PEERS[variant.method][0](pair.images, masks)
+        deformation = Deformation(field())
+        det, box = boxed_determinant(deformation, masks[0].grid)
+        row |= volume_change(det, masks[0].array[box]) | {
+            "max_strain": peaks(deformation.lattice)[0]
+        }
+    else:
+        given = {"fixed_mask": masks[0], "moving_mask": masks[1], "method": variant.method}
+        with _cost(row):
+            try:
+                result = register(
+                    *pair.images, **given, seed=seed, device=device, **variant.options
+                )
+            except RegistrationError as error:
+                assert error.result is not None
+                result = error.result
+        deformation = result.deformation
+        row = result.summary | row | {"status": result.summary["status"]}
+    row["folding_ratio_eroded"] = row["folding_ratio"] and _eroded_folding(deformation, masks[0])
+    mapped = deformation.forward(pair.points[0])
+    row["inverse_error"] = float(
+        np.linalg.norm(deformation.inverse(mapped)[0] - pair.points[0], axis=1).max()
+    )
+    return row | landmark_errors(mapped, pair.points[1], pair.images[1].grid)
+
+
+@lru_cache(1)
+def _load(case: Case, own_masks: bool) -> tuple[Pair, list[Volume]]:
+    pair = case.read()
+    # Lungs can be found only in CT, so other images keep their given masks.
+    masks = [
+        find_lungs(image)
+        if mask is None or (own_masks and hounsfield_offset(image) is not None)
+        else mask_on(mask, image.grid)
+        for image, mask in zip(pair.images, pair.masks, strict=True)
+    ]
+    return pair, masks
+
+
+def _eroded_folding(deformation: Deformation, mask: Volume) -> float:
+    det, box = boxed_determinant(deformation, mask.grid)
+    return float(np.mean(det[binary_erosion(mask.array[box], iterations=3)] <= 0))
+
+
+@contextmanager
+def _cost(row: dict[str, Any]) -> Iterator[None]:
+    """Record the block's time, and the process's peak resident memory during it."""
+    process, done = psutil.Process(), Event()
+    resident = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            resident.append(process.memory_info().rss)
+
+    Thread(target=watch, daemon=True).start()
+    wall, cpu = perf_counter(), process_time()
+    try:
+        yield
+    finally:
+        done.set()
+    row.update(
+        seconds=perf_counter() - wall,
+        cpu_seconds=process_time() - cpu,
+        peak_memory_mb=max(resident) / 1e6,
+    )
