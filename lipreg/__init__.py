@@ -8,7 +8,10 @@ from lipreg.errors import InputError, LipregError, RegistrationError
 # Public names and their modules. They load on first use, so that `lipreg --help` needs no torch.
 _LAZY = {
     "Result": "lipreg.result",
+    "apply": "lipreg.applying",
     "cohort": "lipreg.cohorts",
+    "evaluate": "lipreg.evaluation",
+    "export": "lipreg.exporting",
     "load": "lipreg.result",
     "register": "lipreg.pair",
 }

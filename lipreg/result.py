@@ -1,26 +1,32 @@
 """What a registration returns, whatever its method."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 from numpy.typing import ArrayLike
 
-from lipreg.errors import InputError, RegistrationError
+from lipreg.errors import InputError, RegistrationError, check_choice
 from lipreg.geometry import Grid, Volume
 from lipreg.io.atomic import staged_file
+from lipreg.io.converters import as_flow_field, as_sitk_transform
 from lipreg.io.images import ImageLike, read_volume, to_sitk
-from lipreg.io.paths import PathLike
+from lipreg.io.paths import PathLike, as_path
 from lipreg.io.transforms import SavedTransform, read_transform, write_transform
 from lipreg.registration.deformation import Deformation
-from lipreg.registration.hounsfield import hounsfield_offset
 from lipreg.registration.metrics import dense_determinant
-from lipreg.registration.resample import resample
+from lipreg.registration.resample import check_overlap, default_fill, looks_like_labels, resample
+
+if TYPE_CHECKING:
+    from deepali.data import FlowField
 
 # An inverse that misses by more than this has not converged.
 INVERSE_LIMIT_MM = 0.01
+OTHER_SIDE = {"fixed": "moving", "moving": "fixed"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,37 +62,81 @@ class Result:
     def to_fixed(self, points: ArrayLike) -> np.ndarray:
         """Where (N, 3) points of the moving image lie in the fixed image."""
         found, misses = self.deformation.inverse(_as_points(points))
-        if count := np.count_nonzero(~(misses <= INVERSE_LIMIT_MM)):
-            raise RegistrationError(
-                f"the inverse did not converge at {count} of {len(misses)} points (by up to "
-                f"{misses.max():.2f} mm): this field folds, which the default method's cannot"
-            )
+        _check_converged(misses)
         return found
 
-    def warp(
-        self, image: ImageLike, *, labels: bool = False, fill: float | None = None
-    ) -> sitk.Image:
-        """An image in the moving image's space, on any grid, pulled onto the fixed grid.
+    def grid_of(self, side: str) -> Grid:
+        check_choice("space", side, OTHER_SIDE)
+        return self.fixed_grid if side == "fixed" else self.moving_grid
 
-        Labels keep their values and type. Other images are interpolated linearly, as float32.
-        Where the image has no data, CT gets air and the rest 0, unless `fill` is given.
+    def inverse_on(self, grid: Grid) -> Deformation:
+        """The transform from the moving image's space to the fixed image's, over `grid`."""
+        inverse, misses = self.deformation.inverted(grid, INVERSE_LIMIT_MM)
+        _check_converged(misses)
+        return inverse
+
+    def warp(
+        self,
+        image: ImageLike,
+        *,
+        to: str = "fixed",
+        like: ImageLike | None = None,
+        labels: bool | None = None,
+        fill: float | None = None,
+    ) -> sitk.Image:
+        """An image of one space, on any grid, carried to the other.
+
+        Args:
+            to: "fixed" for an image in the moving image's space, or "moving" for the reverse.
+            like: an image in the space `to`, whose grid the result gets in place of that image's.
+            labels: whether to keep the values and their type, rather than interpolate linearly
+                to float32. By default, label maps are recognised.
+            fill: the value where the image has no data. By default air for CT, and otherwise 0.
         """
-        return to_sitk(self.warp_volume(read_volume(image), labels=labels, fill=fill))
+        grid = None if like is None else read_volume(like, name="reference image").grid
+        volume = read_volume(image)
+        return to_sitk(self.warp_volume(volume, to=to, grid=grid, labels=labels, fill=fill))
 
     def warp_volume(
-        self, image: Volume, *, labels: bool = False, fill: float | None = None
+        self,
+        image: Volume,
+        *,
+        to: str = "fixed",
+        grid: Grid | None = None,
+        labels: bool | None = False,
+        fill: float | None = None,
+        name: str = "the image",
     ) -> Volume:
-        """`warp`, without the conversion to SimpleITK."""
-        fill = default_fill(image, labels) if fill is None else fill
-        return resample(image, self.fixed_grid, self.deformation, labels=labels, fill=fill)
+        """`warp`, without the conversions to and from SimpleITK."""
+        grid = grid or self.grid_of(to)
+        check_overlap(grid, self.grid_of(to), "the reference image", to)
+        check_overlap(image.grid, self.grid_of(OTHER_SIDE[to]), name, OTHER_SIDE[to])
+        labels = looks_like_labels(image) if labels is None else labels
+        if fill is None:
+            fill = default_fill(image, labels)
+        elif labels and image.array.dtype.kind in "ui":
+            limits = np.iinfo(image.array.dtype)
+            if not (limits.min <= fill <= limits.max and fill == round(fill)):
+                raise InputError(f"labels of type {limits.dtype} cannot be filled with {fill}")
+        deformation = self.deformation if to == "fixed" else self.inverse_on(grid)
+        return resample(image, grid, deformation, labels=labels, fill=fill)
 
     def displacement_field(self) -> sitk.Image:
         """u on the fixed grid, as float32 vectors in LPS mm, pre-alignment included."""
         return to_sitk(self.deformation.dense(self.fixed_grid))
 
+    def sitk_transform(self) -> sitk.DisplacementFieldTransform:
+        """The field as a transform, for `sitk.Resample(moving, fixed, transform)`."""
+        return as_sitk_transform(self.deformation.dense(self.fixed_grid))
+
+    def flow_field(self) -> "FlowField":
+        """The field for deepali, with vectors in world axes."""
+        return as_flow_field(self.deformation.dense(self.fixed_grid))
+
     def jacobian_determinant(self) -> sitk.Image:
         """det J on the fixed grid: the volume in the moving image of a unit of fixed tissue."""
-        return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
+        with torch.autocast("cpu", enabled=False):
+            return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""
@@ -113,19 +163,35 @@ class Result:
 
 
 def load(path: PathLike) -> Result:
-    """Open a transform that `Result.save` or `lipreg register` wrote."""
-    saved = read_transform(path)
+    """Open a transform that `Result.save` wrote, or the output folder of `lipreg register`."""
+    saved = read_transform(transform_file(path))
     masks = saved.fixed_mask, saved.moving_mask
     return Result(Deformation(saved.lattice), *masks, saved.summary, saved.losses)
 
 
-def default_fill(image: Volume, labels: bool) -> float:
-    """Air for a CT in HU. In unsigned storage, and in every other image, that is 0."""
-    if labels or image.array.min() > -500:
-        return 0.0
-    # A tightly cropped or masked CT lacks the soft tissue by which CT is recognised.
-    is_ct = hounsfield_offset(image) == 0 or np.median(image.array[::4, ::4, ::4]) < -400
-    return -1000.0 if is_ct else 0.0
+def transform_file(path: PathLike) -> PathLike:
+    return as_path(path) / "transform.safetensors" if path and as_path(path).is_dir() else path
+
+
+def open_successful(transform: Result | PathLike) -> tuple[Result, list[PathLike]]:
+    """A result that did not fail, and the files behind it, which no output may replace."""
+    if isinstance(transform, Result):
+        result, files = transform, list[PathLike](transform.input_files)
+    elif isinstance(transform, str | os.PathLike):
+        result, files = load(transform), [transform_file(transform)]
+    else:
+        raise InputError(f"a transform must be a Result or a path, not {type(transform).__name__}")
+    if result.summary["status"] != "ok":
+        raise RegistrationError(f"this registration failed: {result.summary['reason']}", result)
+    return result, files
+
+
+def _check_converged(misses: np.ndarray) -> None:
+    if count := np.count_nonzero(~(misses <= INVERSE_LIMIT_MM)):
+        raise RegistrationError(
+            f"the inverse did not converge at {count} of {len(misses)} points (by up to "
+            f"{misses.max():.2f} mm): this field folds, which the default method's cannot"
+        )
 
 
 def _as_points(points: ArrayLike) -> np.ndarray:

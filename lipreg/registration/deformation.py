@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lipreg.geometry import Grid, Volume
-from lipreg.registration.sampling import Sampler, as_tensor
+from lipreg.registration.sampling import Sampler, as_tensor, world_points
 
 INVERSE_TOLERANCE_MM = 1e-4
+INVERSE_SPACING_MM = 2.5
 SLAB_VOXELS = 2**19
 
 
@@ -43,10 +44,6 @@ class Deformation:
     lattice: Volume
 
     @cached_property
-    def _vectors(self) -> Tensor:
-        return as_tensor(self.lattice.array)
-
-    @cached_property
     def _displacement(self) -> Sampler:
         values = as_tensor(np.moveaxis(self.lattice.array, -1, 0), dtype=np.float64)
         return Sampler(values, self.lattice.grid)
@@ -55,26 +52,44 @@ class Deformation:
         """The images of (N, 3) points."""
         return self._forward(as_tensor(points, dtype=np.float64)).numpy()
 
-    def inverse(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def inverse(
+        self, points: np.ndarray, tolerance_mm: float = INVERSE_TOLERANCE_MM
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The points that map to (N, 3) `points`, and by how many mm each misses."""
-        targets = as_tensor(points, dtype=np.float64).split(SLAB_VOXELS // 4)
-        found, misses = zip(*map(self._solve, targets), strict=True)
+        targets = as_tensor(points, dtype=np.float64).split(SLAB_VOXELS // 8)
+        found, misses = zip(*(self._solve(part, tolerance_mm) for part in targets), strict=True)
         return torch.cat(found).numpy(), torch.cat(misses).numpy()
 
+    def inverted(self, grid: Grid, tolerance_mm: float) -> tuple["Deformation", np.ndarray]:
+        """The inverse on a lattice over `grid`, and by how many mm each of its nodes misses."""
+        nodes = lattice_grid(grid, INVERSE_SPACING_MM)
+        points = world_points(nodes).view(-1, 3).numpy()
+        found, misses = self.inverse(points, tolerance_mm)
+        vectors = (found - points).astype(np.float32).reshape(*nodes.shape, 3)
+        return Deformation(Volume(vectors, nodes)), misses
+
     def on(self, grid: Grid) -> Tensor:
-        """u as (*grid.shape, 3) float32, on a grid whose axes run along the lattice's."""
+        """u as (*grid.shape, 3) float32."""
         lattice = self.lattice.grid
-        values = self._vectors
+        if np.abs(grid.direction - lattice.direction).max() > 1e-5:
+            points = world_points(grid).view(-1, 3).double()
+            return self._displacement(points).float().contiguous().view(*grid.shape, 3)
         start = lattice.to_index(grid.affine[:3, 3])
         step = grid.spacing / lattice.spacing
+        positions = [
+            (start[axis] + step[axis] * np.arange(n)).round(9).clip(0, lattice.shape[axis] - 1)
+            for axis, n in enumerate(grid.shape)
+        ]
+        # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
+        box = tuple(slice(int(p[0]), int(np.ceil(p[-1])) + 1) for p in positions)
+        values = torch.from_numpy(np.array(self.lattice.array[box], np.float32, order="C"))
         # The last and largest pass then copies whole rows.
         for axis in (0, 2, 1):
-            last = lattice.shape[axis] - 1
-            position = (
-                (start[axis] + step[axis] * np.arange(grid.shape[axis])).round(9).clip(0, last)
-            )
+            position = positions[axis] - box[axis].start
+            if np.array_equal(position, np.arange(values.shape[axis])):
+                continue
             below = torch.from_numpy(position.astype(np.int64))
-            above = (below + 1).clamp(max=last)
+            above = (below + 1).clamp(max=values.shape[axis] - 1)
             weight = as_tensor(position % 1).view(-1, *[1] * (3 - axis))
             values = values.index_select(axis, below).lerp_(
                 values.index_select(axis, above), weight
@@ -91,14 +106,14 @@ class Deformation:
     def _forward(self, points: Tensor) -> Tensor:
         return points + self._displacement(points)
 
-    def _solve(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _solve(self, targets: Tensor, tolerance_mm: float) -> tuple[Tensor, Tensor]:
         """Newton's method, with each point's step halved for as long as it brings no gain."""
         points = targets - self._displacement(targets - self._displacement.values.mean((1, 2, 3)))
         errors = self._forward(points) - targets
         damping = torch.ones(len(points), 1, dtype=points.dtype)
         axes = as_tensor(self.lattice.grid.direction.T, dtype=np.float64)
         for _ in range(100):
-            (todo,) = (errors.norm(dim=1) > INVERSE_TOLERANCE_MM).nonzero(as_tuple=True)
+            (todo,) = (errors.norm(dim=1) > tolerance_mm).nonzero(as_tuple=True)
             if not len(todo):
                 break
             x, error, target = points[todo], errors[todo], targets[todo]

@@ -1,0 +1,304 @@
+"""lipreg as a MONAI transform, and converters for MONAI's displacement fields (ddf)."""
+
+from collections.abc import Callable, Hashable, Mapping
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+
+from lipreg.errors import InputError
+from lipreg.geometry import Grid, Volume
+from lipreg.io.converters import as_flow_field, as_sitk_transform, ddf_of, field_of
+from lipreg.io.extras import require
+from lipreg.io.fields import read_field
+from lipreg.io.images import ImageLike, read_volume, to_sitk
+from lipreg.io.stored import RAS_FLIP, as_numpy, check_finite, make_grid, ras_affine
+from lipreg.pair import Settings, register
+from lipreg.registration.deformation import Deformation
+from lipreg.registration.resample import default_fill, looks_like_labels, resample
+from lipreg.result import Result
+
+require("monai", "monai")
+
+from monai.config import KeysCollection  # noqa: E402
+from monai.data import MetaTensor  # noqa: E402
+from monai.transforms import MapTransform, Transform  # noqa: E402
+from monai.transforms.lazy.functional import apply_pending  # noqa: E402
+from monai.utils import ensure_tuple  # noqa: E402
+
+if TYPE_CHECKING:
+    from deepali.data import FlowField
+
+__all__ = [
+    "Register",
+    "Registerd",
+    "ddf_to_flow_field",
+    "ddf_to_itk",
+    "ddf_to_sitk_transform",
+    "itk_to_ddf",
+]
+
+# In a ddf's metadata: the LPS affine from the fixed grid to the grid that its vectors point into.
+PLACEMENT = "lipreg_placement"
+
+
+class Register(Transform):
+    """Register two MetaTensors. The options are those of `lipreg.register`.
+
+    A call returns `warped`, `ddf` and `moving`, such that `Warp()(moving, ddf)` is `warped`.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        Settings.of(**options)
+        self.options = options
+
+    def __call__(  # type: ignore[override]
+        self,
+        fixed: MetaTensor,
+        moving: MetaTensor,
+        fixed_mask: MetaTensor | None = None,
+        moving_mask: MetaTensor | None = None,
+    ) -> dict[str, MetaTensor]:
+        fixed, moving = _current(fixed, "the fixed image"), _current(moving, "the moving image")
+        return _outputs(self.fit(fixed, moving, fixed_mask, moving_mask), fixed, moving)
+
+    def fit(
+        self,
+        fixed: MetaTensor,
+        moving: MetaTensor,
+        fixed_mask: MetaTensor | None = None,
+        moving_mask: MetaTensor | None = None,
+    ) -> Result:
+        """The registration itself, with its summary and its inverse."""
+        given = {"fixed_mask": fixed_mask, "moving_mask": moving_mask}
+        options = self.options | {
+            name: _volume(mask, f"the {name.replace('_', ' ')}")
+            for name, mask in given.items()
+            if mask is not None
+        }
+        # CUDA cannot start in a forked process.
+        if torch.utils.data.get_worker_info() and options.get("device", "auto") == "auto":
+            options["device"] = "cpu"
+        images = _volume(fixed, "the fixed image"), _volume(moving, "the moving image")
+        return register(*images, **options)
+
+
+class Registerd(MapTransform):
+    """Add the warped moving image and its ddf to a sample. docs/monai.md has the details.
+
+    Args:
+        fixed_mask_key, moving_mask_key: masks of the region to fit. By default lungs are found.
+        warp_keys: further images in the moving image's space, each added as `warped_KEY`.
+        label_keys: the same, for images that keep their values whatever they look like.
+        summary_key: where to add the figures of the result's summary.
+        allow_missing_keys: pass over masks and further images that a sample lacks.
+        options: those of `lipreg.register`.
+    """
+
+    def __init__(
+        self,
+        fixed_key: Hashable = "fixed",
+        moving_key: Hashable = "moving",
+        *,
+        fixed_mask_key: Hashable | None = None,
+        moving_mask_key: Hashable | None = None,
+        warp_keys: KeysCollection = (),
+        label_keys: KeysCollection = (),
+        warped_key: str = "warped",
+        ddf_key: str = "ddf",
+        summary_key: str | None = None,
+        allow_missing_keys: bool = False,
+        **options: Any,
+    ) -> None:
+        self.inputs = fixed_key, moving_key, fixed_mask_key, moving_mask_key
+        # For each further key, whether it holds labels, or None if that is left to be seen.
+        self.further: dict[Hashable, bool | None] = dict.fromkeys(ensure_tuple(warp_keys))
+        self.further |= dict.fromkeys(ensure_tuple(label_keys), True)
+        self.warped_key, self.ddf_key, self.summary_key = warped_key, ddf_key, summary_key
+        self.register = Register(**options)
+        keys = [key for key in (*self.inputs, *self.further) if key is not None]
+        super().__init__(keys, allow_missing_keys)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        fixed_key, moving_key, _, moving_mask_key = self.inputs
+        further = {key: f"{self.warped_key}_{key}" for key in self.further if key in data}
+        for key in (fixed_key, moving_key) if self.allow_missing_keys else self.keys:
+            if key not in data:
+                raise InputError(f"the sample has no key {key!r}, only {', '.join(map(str, data))}")
+        for key in (self.warped_key, self.ddf_key, self.summary_key, *further.values()):
+            if key in data:
+                raise InputError(f"the sample already has {key!r}; give the output another key")
+        images = {key: _current(data[key], repr(key)) for key in self.keys if key in data}
+        fixed, moving, *masks = (images.get(key) for key in self.inputs)
+        assert fixed is not None and moving is not None
+        result = self.register.fit(fixed, moving, *masks)
+        outputs = _outputs(result, fixed, moving)
+        sample = {
+            **data,
+            **images,
+            self.warped_key: outputs["warped"],
+            self.ddf_key: outputs["ddf"],
+        }
+        for key, name in further.items():
+            sample[name] = _carried(images[key], fixed, key, self.further[key], result.warp_volume)
+        if outputs["moving"] is not moving:
+            # What lay on the moving image's grid stays on one grid with it.
+            grid = _grid(outputs["moving"], "the moving image")
+
+            def regrid(image: Volume, *, labels: bool, name: str) -> Volume:
+                return resample(image, grid, labels=labels, fill=default_fill(image, labels))
+
+            for key, labels in (self.further | {moving_mask_key: True}).items():
+                if key in images and _grid(images[key], repr(key)).matches(result.moving_grid):
+                    sample[key] = _carried(images[key], fixed, key, labels, regrid)
+            sample[moving_key] = outputs["moving"]
+        if self.summary_key is not None:
+            # Lists and options may differ between samples, which collation cannot take.
+            figures = result.summary.items()
+            sample[self.summary_key] = {
+                k: v for k, v in figures if isinstance(v, str | int | float)
+            }
+        return sample
+
+
+def ddf_to_itk(ddf: MetaTensor) -> sitk.Image:
+    """A (3, I, J, K) ddf as a vector image in LPS mm, which `sitk.WriteImage` saves for ITK."""
+    return to_sitk(_field(ddf))
+
+
+def ddf_to_sitk_transform(ddf: MetaTensor) -> sitk.DisplacementFieldTransform:
+    return as_sitk_transform(_field(ddf))
+
+
+def ddf_to_flow_field(ddf: MetaTensor) -> "FlowField":
+    return as_flow_field(_field(ddf))
+
+
+def itk_to_ddf(field: ImageLike, *, like: MetaTensor | None = None) -> MetaTensor:
+    """A displacement file or vector image as a ddf, on its own grid or on that of `like`."""
+    vectors = read_field(field)
+    if like is not None:
+        like = _current(like, "like")
+        grid = _grid(like, "like")
+        if not vectors.grid.contains(grid.corners().mean(0)):
+            raise InputError("the field does not cover the middle of the image given as like")
+        vectors = Deformation(vectors).dense(grid)
+    return _tensor(ddf_of(vectors, vectors.grid), vectors.grid, like)
+
+
+def _outputs(result: Result, fixed: MetaTensor, moving: MetaTensor) -> dict[str, MetaTensor]:
+    grid, image = result.fixed_grid, result.moving
+    assert image is not None
+    if image.grid.matches(grid):
+        image = Volume(image.array, grid)
+        placed = moving if moving.is_floating_point() else moving.float()
+    else:
+        # Air, whether the image is still in HU or has been scaled.
+        air = max(float(image.array.min()), -1000.0)
+        image = resample(image, _window(result), fill=air)
+        placed = _image([image], fixed, moving)
+    warped = resample(image, grid, result.deformation, fill=None)
+    ddf = _tensor(ddf_of(result.deformation.dense(grid), image.grid), grid, fixed)
+    ddf.meta[PLACEMENT] = torch.from_numpy(image.grid.affine @ np.linalg.inv(grid.affine))
+    return {"warped": _image([warped], fixed, moving), "ddf": ddf, "moving": placed}
+
+
+def _window(result: Result) -> Grid:
+    """The fixed grid, shifted and widened only as far as it takes to hold the moving region."""
+    grid, region = result.fixed_grid, result.fixed_mask
+    step = np.maximum(4 // grid.spacing, 1).astype(int)
+    voxels = np.argwhere(region.array[tuple(slice(None, None, n) for n in step)]) * step
+    reached = grid.to_index(result.to_moving(grid.to_world(voxels)))
+    last = np.array(grid.shape) - 1
+    low, high = np.floor(reached.min(0) - step), np.ceil(reached.max(0) + step)
+    # Nothing is gained past the moving image's own extent.
+    extent = grid.to_index(result.moving_grid.corners()).round()
+    low, high = np.maximum(low, extent.min(0)), np.minimum(high, extent.max(0))
+    start = np.minimum(low, np.maximum(high - last, 0))
+    return grid.subgrid(start, np.maximum((high - low) / last, 1), grid.shape)
+
+
+def _carried(
+    tensor: MetaTensor,
+    fixed: MetaTensor,
+    key: Hashable,
+    labels: bool | None,
+    move: Callable[..., Volume],
+) -> MetaTensor:
+    """`move` on each channel of `tensor`. Labels keep the tensor's type."""
+    channels = _channels(tensor, repr(key))
+    labels = labels or all(map(looks_like_labels, channels))
+    moved = _image([move(c, labels=labels, name=repr(key)) for c in channels], fixed, tensor)
+    return moved.to(tensor.dtype) if labels else moved  # type: ignore[return-value]
+
+
+def _current(tensor: Any, name: str) -> MetaTensor:
+    """`tensor` with its lazy transforms done, which leave its voxels and its affine stale."""
+    if not isinstance(tensor, MetaTensor):
+        raise InputError(
+            f"{name} must be a MetaTensor, whose affine gives the voxel size, "
+            f"not {type(tensor).__name__}: load it with LoadImaged"
+        )
+    # `apply_pending` strips the operations from the tensor that it is given.
+    return apply_pending(tensor.clone())[0] if tensor.pending_operations else tensor
+
+
+def _grid(tensor: MetaTensor, name: str) -> Grid:
+    affine = as_numpy(tensor.affine, name)
+    if tensor.ndim not in (3, 4) or affine.shape != (4, 4):
+        raise InputError(
+            f"{name} must be one 3D image, as (I, J, K) or (C, I, J, K) with a 4×4 affine, not "
+            f"{tuple(tensor.shape)} with {affine.shape}; split a batch with decollate_batch"
+        )
+    if tensor.ndim == 4 and tensor.shape[0] > tensor.shape[-1] <= 4:
+        raise InputError(f"{name} has its channels last: add EnsureChannelFirstd")
+    return make_grid(tensor.shape[-3:], affine if _is_lps(tensor) else RAS_FLIP @ affine, name)
+
+
+def _is_lps(tensor: MetaTensor) -> bool:
+    return bool(tensor.meta.get("space") == "LPS")
+
+
+def _channels(tensor: MetaTensor, name: str) -> list[Volume]:
+    grid = _grid(tensor, name)
+    array = as_numpy(tensor.as_tensor(), name).reshape(-1, *tensor.shape[-3:])
+    return [read_volume(Volume(np.ascontiguousarray(c.T), grid), name=name) for c in array]
+
+
+def _volume(tensor: MetaTensor, name: str) -> Volume:
+    first, *others = _channels(_current(tensor, name), name)
+    if others:
+        raise InputError(f"{name} has {len(others) + 1} channels, and one is needed")
+    return first
+
+
+def _field(ddf: MetaTensor) -> Volume:
+    ddf = _current(ddf, "the ddf")
+    grid = _grid(ddf, "the ddf")
+    if ddf.shape[:-3] != (3,):
+        raise InputError(f"the ddf must have the shape (3, I, J, K), not {tuple(ddf.shape)}")
+    vectors = as_numpy(ddf.as_tensor(), "the ddf")
+    check_finite(vectors, "the ddf")
+    placement = as_numpy(ddf.meta.get(PLACEMENT, np.eye(4)), "the ddf")
+    return field_of(vectors, grid, Grid(grid.shape, placement @ grid.affine))
+
+
+def _image(channels: list[Volume], fixed: MetaTensor, source: MetaTensor) -> MetaTensor:
+    """Channels as a tensor that has a channel axis if `source` does, and is saved by its name."""
+    array = np.stack([channel.array.T for channel in channels])
+    tensor = _tensor(array if source.ndim == 4 else array[0], channels[0].grid, fixed)
+    if "filename_or_obj" in source.meta:
+        tensor.meta["filename_or_obj"] = source.meta["filename_or_obj"]
+    return tensor
+
+
+def _tensor(array: np.ndarray, grid: Grid, like: MetaTensor | None) -> MetaTensor:
+    """`array` on `grid`, with the metadata, the frame and the device of `like`."""
+    tensor, affine, meta = torch.from_numpy(np.ascontiguousarray(array)), ras_affine(grid), {}
+    if like is not None:
+        tensor, meta = tensor.to(like.device), deepcopy(like.meta)
+        meta.pop(PLACEMENT, None)
+        affine = RAS_FLIP @ affine if _is_lps(like) else affine
+    return MetaTensor(tensor, meta=meta | {"affine": torch.from_numpy(affine)})
