@@ -1,9 +1,11 @@
 """`lipreg register` and `lipreg demo`."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from lipreg.cli.options import add_fit_options, add_point_units, fit_options
+from lipreg.errors import InputError, RegistrationError
 
 _INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "moving_points")
 
@@ -47,18 +49,40 @@ def _demo(arguments: argparse.Namespace) -> None:
 def _run(inputs: dict[str, Any], output: str | None, **options: Any) -> None:
     from lipreg.io.atomic import staged_folder
     from lipreg.io.images import source_files
-    from lipreg.outputs import ALL_OUTPUTS, write_outputs
+    from lipreg.io.paths import as_path
+    from lipreg.outputs import ALL_OUTPUTS, REPORT, clear_failure, write_outputs
     from lipreg.pair import register
 
     if output is None:
         print(describe(register(**inputs, **options).summary))
         return
     files = [path for source in inputs.values() for path in source_files(source)]
-    with staged_folder(output, ALL_OUTPUTS, inputs=files) as stage:
-        result = register(**inputs, **options)
+    folder = as_path(output)
+    with staged_folder(folder, ALL_OUTPUTS, inputs=files) as stage:
+        try:
+            result = register(**inputs, **options)
+        except RegistrationError as error:
+            raise _reported(error, folder) from None
         write_outputs(result, stage)
+    clear_failure(folder)
     print(describe(result.summary))
     print(f"written to   {output}")
+    print(f"look at      {folder / REPORT}")
+
+
+def _reported(error: RegistrationError, folder: Path) -> RegistrationError:
+    """Write the failed fit's report, and return an error that says where it is."""
+    from lipreg.outputs import ALL_OUTPUTS, write_failure
+
+    if error.result is None:
+        return error
+    try:
+        message = f"{error}; see {write_failure(error.result, folder)}"
+    except (InputError, OSError) as obstacle:
+        message = f"{error}; no report was written: {obstacle}"
+    if any((folder / name).exists() for name in ALL_OUTPUTS):
+        message += f" (the results in {folder} itself are from an earlier run)"
+    return RegistrationError(message, error.result)
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -76,6 +100,7 @@ def describe(summary: dict[str, Any]) -> str:
     ]
     if "tre" in summary:
         lines.append(
-            "TRE          {tre_before:.2f} mm before, {tre:.2f} mm after ({tre_snapped:.2f} snapped)"
+            "TRE          {tre_before:.2f} mm before, {tre:.2f} mm after "
+            "({tre_snapped:.2f} snapped)"
         )
     return "\n".join(lines).format(**summary)

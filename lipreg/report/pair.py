@@ -61,7 +61,10 @@ def verdict(result: Result) -> Verdict:
     if summary["similarity_after"] < MIN_SIMILARITY:
         text = f"Held to a strain of {summary['budget']:g}, the field no longer aligns the images."
         return Verdict("warning", "Registered, but the budget is too tight", text)
-    if "tre" in summary and summary["tre"] > summary["tre_before"] + result.fixed_grid.spacing.min():
+    if (
+        "tre" in summary
+        and summary["tre"] > summary["tre_before"] + result.fixed_grid.spacing.min()
+    ):
         text = "Check the overlays, and that the two landmark files are paired and not swapped."
         return Verdict("warning", "Registered, but the landmarks moved apart", text)
     folds = "is proven never to fold" if summary["fold_free"] else "folds at no voxel"

@@ -89,8 +89,9 @@ def sample(volume: Volume, points: np.ndarray) -> np.ndarray:
 
 
 def moved(deformation: Deformation, points: np.ndarray) -> np.ndarray:
-    """x + u(x) at (..., 3) points."""
-    return deformation.forward(points.reshape(-1, 3)).reshape(points.shape)
+    """x + u(x) at (..., 3) points, and 0 where a fit has diverged, which then shows as a fold."""
+    mapped = deformation.forward(points.reshape(-1, 3)).reshape(points.shape)
+    return np.nan_to_num(mapped, copy=False, posinf=0, neginf=0)
 
 
 def jacobians(deformation: Deformation, points: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from lipreg.report.planes import BLOCK, Plane, jacobians, moved, planes_through,
 from lipreg.result import Result
 
 WINDOW_HU = (-1000.0, 300.0)
-GRID_MM = 12.0
+GRID_MM = 15.0
 # The colour scales hold this percentage of the mask.
 COVERED = 99.5
 DET_LIMITS = (1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 8.0)
@@ -33,7 +33,7 @@ class Scene:
         self.planes = planes_through(inside)
         displacements = moved(result.deformation, inside) - inside
         self.shift = displacements.mean(0)
-        self.distances = np.linalg.norm(displacements, axis=1)
+        self.distance = np.linalg.norm(displacements, axis=1).mean()
 
         offsets = [hounsfield_offset(image) for image in self.images]
         self.is_ct = None not in offsets
@@ -99,7 +99,7 @@ class View:
         return _marked(self._fixed, self._inside)
 
     def moving_mask(self) -> str:
-        mask = _soft(self.scene.result.moving_mask, self.plane.points + self.scene.shift)
+        mask = self._soft(self.scene.result.moving_mask, self.plane.points + self.scene.shift)
         return _marked(self._moving, mask)
 
     @property
@@ -122,7 +122,7 @@ class View:
 
     @cached_property
     def _inside(self) -> np.ndarray:
-        return _soft(self.scene.result.fixed_mask, self.plane.points)
+        return self._soft(self.scene.result.fixed_mask, self.plane.points)
 
     @cached_property
     def _cover(self) -> np.ndarray:
@@ -131,6 +131,11 @@ class View:
     @cached_property
     def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
         return self.scene.derivatives(self.plane.points[BLOCK // 2 :: BLOCK, BLOCK // 2 :: BLOCK])
+
+    def _soft(self, mask: Volume, points: np.ndarray) -> np.ndarray:
+        """The mask, with the steps between its voxels smoothed away."""
+        sigma = max(0.4 * mask.grid.spacing.min() / self.plane.pixel_mm, 0.8)
+        return gaussian_filter(np.fmax(sample(mask, points), 0), sigma)
 
     def _overlay(self, moving_points: np.ndarray) -> str:
         picture = pictures.overlay(self._fixed, self.scene.light(1, moving_points))
@@ -141,12 +146,8 @@ class View:
         return blend(grey(0.5 * self._fixed), colours, self._cover)
 
 
-def _soft(mask: Volume, points: np.ndarray) -> np.ndarray:
-    return gaussian_filter(np.fmax(sample(mask, points), 0), 0.8)
-
-
 def _marked(light: np.ndarray, mask: np.ndarray) -> str:
-    opacity = np.maximum(pictures.outline(mask), 0.12 * mask)
+    opacity = np.maximum(pictures.outline(mask), 0.07 * mask)
     return data_url(blend(grey(light), pictures.OUTLINE, opacity))
 
 
