@@ -4,8 +4,8 @@
     python -m benchmarks.cohort --pairs 100 --quality fast
 
 A pair folder holds fixed.nii.gz and moving.nii.gz. The folders take turns until there are enough
-pairs. Without any, the pairs are a synthetic phantom with 5 mm voxels. Other options go to the
-command, whose start-up is part of the time.
+pairs. Without any, the pairs are a synthetic phantom with 5 mm voxels. The command's start-up is
+part of the time.
 """
 
 import argparse
@@ -28,12 +28,17 @@ PARTS = 5
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("folders", nargs="*", type=Path)
     parser.add_argument("--pairs", type=int, default=100)
     parser.add_argument("--masks", action="store_true", help="pass {fixed,moving}_mask.nii.gz")
-    arguments, options = parser.parse_known_args()
+    parser.add_argument("--quality", default="default")
+    parser.add_argument("--workers")
+    arguments = parser.parse_args()
+    options = ["--quality", arguments.quality]
+    if arguments.workers:
+        options += ["--workers", arguments.workers]
     columns = [*SIDES, *(f"{side}_mask" for side in SIDES if arguments.masks)]
     with TemporaryDirectory() as scratch:
         home = Path(scratch)

@@ -124,7 +124,7 @@ def wait_for(condition):
     "text",
     [
         "id,fixed,moving\n007,a/in.nii,dicom#3\n",
-        "\ufeffID;Fixed;Moving;Site\r\n\r\n007 ; a\\in.nii;dicom#3;Lyon\r\n;;;\r\n",
+        "\ufeffID;Fixed;Moving;Site\r\n\r\n007 ; a\\in.nii;dicom#3;Lyon\r\n;;;\r\nTotal;;;1\r\n",
         "My study\n\nmoving\tid\tfixed\tFixed Mask\ndicom#3\t007\t.\\a\\in.nii\t\n",
         "id,fixed,moving\n# first visit\n007,a/in.nii,dicom#3\nid,fixed,moving\nTotal: 1 pair\n",
     ],

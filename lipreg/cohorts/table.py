@@ -19,6 +19,7 @@ _INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "movi
 _NEAR_MISS = re.compile(
     r"(?=.*(fix|mov)).*(mask|points|landmark)|(lung_?)?(masks?|points|landmarks)$"
 )
+_NOTE = re.compile(r"#.*|\W*|totals?:?", re.IGNORECASE)
 # Windows' rules hold everywhere, since results are copied between systems.
 _NO_FOLDER_NAME = re.compile(
     r'[\x00-\x1f/\\:*?"<>|]|^\.|\.$|^(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)', re.IGNORECASE
@@ -52,7 +53,7 @@ def _is_pair(row: dict[str, str], spaced_ids: bool) -> bool:
         return (row["id"].lower(), row["fixed"].lower()) != ("id", "fixed")
     name = row["id"]
     is_phrase = " " in name and (not spaced_ids or _NO_FOLDER_NAME.search(name))
-    return bool(name) and not (is_phrase or name.startswith("#"))
+    return not (is_phrase or _NOTE.fullmatch(name))
 
 
 def _input_columns(header: list[str], label: str) -> dict[str, str]:

@@ -1,7 +1,11 @@
 """What a worker does with one pair. It writes to scratch alone; the driver publishes."""
 
+import ctypes
+import os
+import platform
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 from distributed import get_worker
 
@@ -37,9 +41,11 @@ def _register(pair: Pair, earlier: list[Outcome], job: Job, scratch: Path) -> Ou
     from lipreg.outputs import write_outputs
     from lipreg.pair import register
 
+    _keep_freed_memory()
     device = f"cuda:{get_worker().name % job.gpus}" if job.gpus else job.device
+    keywords: dict[str, Any] = {**pair.inputs, **job.options, "device": device}
     try:
-        result = register(**pair.inputs, **job.options, device=device)
+        result = register(**keywords)
     except RegistrationError as error:
         if error.result is None:
             raise
@@ -48,3 +54,12 @@ def _register(pair: Pair, earlier: list[Outcome], job: Job, scratch: Path) -> Ou
     write_outputs(result, stage, dense=job.dense)
     files = {file.name: file.stat().st_size for file in stage.iterdir() if file.name != SUMMARY}
     return Outcome(result.summary, {**origin, "dense": job.dense, "files": files}, stage)
+
+
+def _keep_freed_memory() -> None:
+    """Undo the malloc setting that Dask gives its workers by default. It doubles a fit's time."""
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        # These are the values that glibc reaches when it is left to adapt.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
