@@ -73,7 +73,7 @@ class Register(Transform):
     ) -> Result:
         """The registration itself, with its summary and its inverse."""
         given = {"fixed_mask": fixed_mask, "moving_mask": moving_mask}
-        options = self.options | {
+        options: dict[str, Any] = self.options | {
             name: _volume(mask, f"the {name.replace('_', ' ')}")
             for name, mask in given.items()
             if mask is not None
@@ -143,9 +143,10 @@ class Registerd(MapTransform):
         }
         for key, name in further.items():
             sample[name] = _carried(images[key], fixed, key, self.further[key], result.warp_volume)
-        if outputs["moving"] is not moving:
-            # What lay on the moving image's grid stays on one grid with it.
-            grid = _grid(outputs["moving"], "the moving image")
+        sample[moving_key] = outputs["moving"]
+        grid = _grid(outputs["moving"], "the moving image")
+        # What lay on the moving image's grid stays on one grid with it.
+        if not grid.matches(result.moving_grid):
 
             def regrid(image: Volume, *, labels: bool, name: str) -> Volume:
                 return resample(image, grid, labels=labels, fill=default_fill(image, labels))
@@ -153,7 +154,6 @@ class Registerd(MapTransform):
             for key, labels in (self.further | {moving_mask_key: True}).items():
                 if key in images and _grid(images[key], repr(key)).matches(result.moving_grid):
                     sample[key] = _carried(images[key], fixed, key, labels, regrid)
-            sample[moving_key] = outputs["moving"]
         if self.summary_key is not None:
             # Lists and options may differ between samples, which collation cannot take.
             figures = result.summary.items()
@@ -193,7 +193,7 @@ def _outputs(result: Result, fixed: MetaTensor, moving: MetaTensor) -> dict[str,
     assert image is not None
     if image.grid.matches(grid):
         image = Volume(image.array, grid)
-        placed = moving if moving.is_floating_point() else moving.float()
+        placed: Any = moving if moving.dtype == torch.float32 else moving.float()
     else:
         # Air, whether the image is still in HU or has been scaled.
         air = max(float(image.array.min()), -1000.0)

@@ -63,10 +63,13 @@ class Deformation:
     def inverted(self, grid: Grid, tolerance_mm: float) -> tuple["Deformation", np.ndarray]:
         """The inverse on a lattice over `grid`, and by how many mm each of its nodes misses."""
         nodes = lattice_grid(grid, INVERSE_SPACING_MM)
-        points = world_points(nodes).view(-1, 3).numpy()
-        found, misses = self.inverse(points, tolerance_mm)
-        vectors = (found - points).astype(np.float32).reshape(*nodes.shape, 3)
-        return Deformation(Volume(vectors, nodes)), misses
+        vectors, misses = np.empty((*nodes.shape, 3), np.float32), np.empty(nodes.shape, np.float32)
+        for rows in slabs(nodes):
+            points = world_points(rows_of(nodes, rows)).numpy()
+            found, miss = self.inverse(points.reshape(-1, 3), tolerance_mm)
+            vectors[rows] = found.reshape(points.shape) - points
+            misses[rows] = miss.reshape(points.shape[:3])
+        return Deformation(Volume(vectors, nodes)), misses.ravel()
 
     def on(self, grid: Grid) -> Tensor:
         """u as (*grid.shape, 3) float32."""
