@@ -14,10 +14,13 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Future, KilledWorker, LocalCluster
 from distributed.system import MEMORY_LIMIT
+from distributed.utils import silence_logging_cmgr
 
 from lipreg.errors import InputError, LipregError
 
 PAIR_BYTES = 2.5e9
+_SILENT = logging.CRITICAL + 1  # what goes wrong is reported for each pair, in one line
+_LEAVE_CTRL_C_TO_THE_DRIVER = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -73,7 +76,8 @@ def local_client(workers: int, threads: int) -> Iterator[Client]:
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             memory_limit=0,  # Dask cannot spill a fit, and would pause its worker for ever
-            silence_logs=logging.CRITICAL + 1,
+            silence_logs=_SILENT,
+            preload=[_LEAVE_CTRL_C_TO_THE_DRIVER],
         )
         stack.enter_context(cluster)
         yield stack.enter_context(Client(cluster, set_as_default=False))
@@ -89,7 +93,7 @@ def remote_client(scheduler: Any) -> Iterator[Client]:
         client = Client(scheduler, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot reach the scheduler {scheduler}: {error}") from None
-    with client:
+    with silence_logging_cmgr(_SILENT), client:
         yield client
 
 
