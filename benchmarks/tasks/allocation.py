@@ -47,7 +47,7 @@ def sweep(run: Run, *, task: str) -> None:
         rows.append({"picture": name} | case | run.score(result.array, truth))
     table = run.table(rows)
     tests = run.table(_tests(table), "-wilcoxon")
-    print(tests.pivot_table("p", [*MODEL, "metric", MULTIPLE], "allocation", sort=False))
+    print(tests.pivot_table("p", [*MODEL, "metric", MULTIPLE], "allocation").to_string())
     panels = {m.upper(): means(table, m, MULTIPLE, "allocation") for m in tests.metric.unique()}
     run.plot(panels, logx=True, marker="o")
 
