@@ -48,6 +48,11 @@ def test_unusable_pictures_are_refused_without_noise(tmp_path, picture, capfd):
             (tmp_path / name).write_bytes(whole[:size])
             with pytest.raises(InputError, match="truncated"):
                 read_picture(tmp_path / name)
+    page.save(tmp_path / "rotten.png")
+    whole = (tmp_path / "rotten.png").read_bytes()
+    (tmp_path / "rotten.png").write_bytes(whole[:200] + bytes(10) + whole[210:])
+    with pytest.raises(InputError, match="corrupt"):
+        read_picture(tmp_path / "rotten.png")
     for name, array in (("lossy.jpg", picture), ("float.png", picture / 2)):
         with pytest.raises(InputError, match="must end in"):
             write_picture(tmp_path / name, array)
@@ -63,6 +68,14 @@ def test_meshes_keep_their_triangles(tmp_path, suffix):
     path.write_bytes(b"not a mesh\n")
     with pytest.raises(InputError):
         read_mesh(path)
+
+
+def test_an_obj_of_quads_saved_on_windows(tmp_path):
+    text = "# créé\nv 0 0 0\nv 2 0 0\nv 2 3 0\nv 0 3 0\nv 9 9 9\nf 1 2 3 4\n"
+    (tmp_path / "quad.obj").write_text(text, "cp1252", newline="\r\n")
+    mesh = read_mesh(tmp_path / "quad.obj")
+    assert len(mesh.vertices) == 4
+    assert trimesh.Trimesh(mesh.vertices, mesh.faces).area == 6
 
 
 @pytest.mark.parametrize(
