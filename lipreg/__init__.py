@@ -13,7 +13,12 @@ _LAZY = {
     "evaluate": "lipreg.evaluation",
     "export": "lipreg.exporting",
     "load": "lipreg.result",
+    "maps": "lipreg.function_maps",
     "register": "lipreg.pair",
+    "register_phases": "lipreg.phases",
+    "inpaint": "lipreg.tasks",
+    "upscale": "lipreg.tasks",
+    "sdf": "lipreg.tasks",
 }
 
 __all__ = ["InputError", "LipregError", "RegistrationError", *_LAZY]

@@ -96,8 +96,8 @@ def find_cases(roots: Sequence[Path], wanted: Sequence[str] = ()) -> list[Case]:
     )
     found: dict[str, Case] = {}
     for name in FACTS:
-        if case := _official(name, files):
-            found[name] = case
+        if official := _official(name, files):
+            found[name] = official
     for folder in dict.fromkeys(path.parent for path in files if path.name == "fixed_points.csv"):
         if folder.name.lower() in found:
             raise InputError(f"two cases are called {folder.name}: rename {folder}")

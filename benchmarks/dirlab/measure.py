@@ -55,11 +55,16 @@ def measure(
             "max_strain": peaks(deformation.lattice)[0]
         }
     else:
-        given = {"fixed_mask": masks[0], "moving_mask": masks[1], "method": variant.method}
+        given = {"fixed_mask": masks[0], "moving_mask": masks[1], **variant.options}
         with _cost(row):
             try:
                 result = register(
-                    *pair.images, **given, seed=seed, device=device, **variant.options
+                    pair.images[0],
+                    pair.images[1],
+                    method=variant.method,
+                    seed=seed,
+                    device=device,
+                    **given,
                 )
             except RegistrationError as error:
                 assert error.result is not None

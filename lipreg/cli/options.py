@@ -10,7 +10,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "device": {"help": "auto (default), cpu or cuda"},
     "seed": {"type": int, "help": "default: 0"},
     "method": {"help": "lipreg (default), lipschitz-siren, lipschitz-ffn, siren or nodeo"},
-    "network": {"help": "for lipreg: siren (default) or ffn"},
+    "network": {"help": "for lipreg: ffn (default) or siren"},
     "layer": {"help": "for lipschitz-*: spectral, bjorck, sll or projected"},
     "allocation": {"help": "uniform, all-first, linear, exponential or cosine"},
     "k_min": {"type": float, "help": "the last component's share in a falling allocation"},

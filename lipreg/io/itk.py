@@ -73,7 +73,7 @@ def write_itk(path: Path, volume: Volume) -> None:
     # Floats gain little from ITK's slow zlib, and a compressed .mhd has another sidecar.
     compress = volume.array.dtype.kind != "f" and lower.suffix != ".mhd"
     try:
-        with _quiet():
+        with quiet():
             sitk.WriteImage(to_sitk(volume), str(lower), compress, 1)
     except RuntimeError:
         raise OSError(f"could not write {path.name}; is the disk full?") from None
@@ -149,7 +149,7 @@ def _adopt(image: sitk.Image) -> np.ndarray:
 def _decoding(label: str, kind: str) -> Iterator[None]:
     """Turn ITK's failures into one line of ours. Its own text may quote a file's fields."""
     try:
-        with _quiet() as noise:
+        with quiet() as noise:
             yield
     except RuntimeError:
         raise damaged(label, kind) from None
@@ -159,7 +159,7 @@ def _decoding(label: str, kind: str) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[bytearray]:
+def quiet() -> Iterator[bytearray]:
     """Collect what C++ code prints on the standard error descriptor."""
     noise = bytearray()
     with _STDERR_LOCK, TemporaryFile() as sink:

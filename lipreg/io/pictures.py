@@ -7,7 +7,7 @@ import numpy as np
 from lipreg.errors import InputError
 from lipreg.io.atomic import staged_file
 from lipreg.io.extras import require
-from lipreg.io.itk import _quiet
+from lipreg.io.itk import quiet
 from lipreg.io.paths import PathLike, existing_path, output_suffix, suffix_of
 from lipreg.io.stored import damaged
 
@@ -23,7 +23,7 @@ def read_picture(path: PathLike, *, name: str = "picture") -> np.ndarray:
     # OpenCV either keeps an alpha channel or obeys the EXIF orientation. JPEG has no alpha.
     flags = cv2.IMREAD_ANYCOLOR if suffix_of(path, JPEG_SUFFIXES) else cv2.IMREAD_UNCHANGED
     pages = []
-    with _quiet(), suppress(cv2.error):
+    with quiet(), suppress(cv2.error):
         pages = cv2.imdecodemulti(np.fromfile(path, np.uint8), flags, range=(0, 2))[1]
     if not pages:
         raise damaged(f"{name} {path}", "picture")

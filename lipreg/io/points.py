@@ -51,8 +51,8 @@ def read_points(
 
 
 def read_point_pairs(
-    fixed_source: PointsLike,
-    moving_source: PointsLike,
+    fixed_source: PointsLike | None,
+    moving_source: PointsLike | None,
     fixed_grid: Grid,
     moving_grid: Grid,
     *,

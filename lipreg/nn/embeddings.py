@@ -32,7 +32,7 @@ class FourierFeatures(Component):
     def forward(self, v: Tensor) -> Tensor:
         with torch.autocast(v.device.type, enabled=False):  # phases need every bit
             phase = v @ (2 * math.pi * self.frequencies.T)
-        return torch.cat([phase.cos() * self.amplitudes, phase.sin() * self.amplitudes], -1)
+        return (torch.stack([phase.cos(), phase.sin()], -2) * self.amplitudes).flatten(-2)
 
     def bound(self) -> float:
         return _constant(self.frequencies, self.amplitudes)

@@ -1,5 +1,7 @@
 """Gaussian blur and a change of resolution in one pass, as banded matrix products."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,9 +25,22 @@ def blur(values: Tensor, grid: Grid, sigma_mm: float | np.ndarray, onto: Grid) -
 
     Weights are normalised at the border, so what lies outside has no influence.
     """
-    for old, new, sigma in zip(grid.shape, onto.shape, sigma_mm / grid.spacing, strict=True):
-        kernel = _kernel(old, new, sigma)
-        matrix = as_tensor(kernel.T, values.device)
+    sigmas = sigma_mm / grid.spacing
+    return _filter(values, map(_gaussian, grid.shape, onto.shape, sigmas)).view(onto.shape)
+
+
+def upsample(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
+    """Lanczos interpolation `onto` a finer grid between the same corner voxels."""
+    distances = map(_distances, grid.shape, onto.shape)
+    kernels = (np.sinc(d) * np.sinc(d / 3) * (d < 3) for d in distances)
+    return _filter(values, kernels).view(onto.shape)
+
+
+def _filter(values: Tensor, kernels: Iterable[np.ndarray]) -> Tensor:
+    """Apply a (new, old) matrix of weights along each axis."""
+    for kernel in kernels:
+        new, old = kernel.shape
+        matrix = as_tensor(kernel.T / kernel.sum(1), values.device)
         # Each product consumes the first axis and appends its replacement.
         lines = values.reshape(old, -1).T
         values = values.new_empty(len(lines), new)
@@ -34,14 +49,16 @@ def blur(values: Tensor, grid: Grid, sigma_mm: float | np.ndarray, onto: Grid) -
             reached = np.flatnonzero(kernel[block].any(0))
             band = slice(reached[0], reached[-1] + 1)
             torch.mm(lines[:, band], matrix[band, block], out=values[:, block])
-    return values.view(onto.shape)
+    return values
 
 
-def _kernel(old: int, new: int, sigma: float) -> np.ndarray:
-    """(new, old) weights of linear interpolation, widened to a Gaussian of `sigma` samples."""
-    distance = np.abs(np.arange(old) - np.linspace(0, old - 1, new)[:, None])
+def _gaussian(old: int, new: int, sigma: float) -> np.ndarray:
+    """Weights for a `sigma` in samples. One too narrow to sample becomes linear interpolation."""
+    distance = _distances(old, new)
     if sigma < 0.5:
-        weights = (1 + sigma**2 / 2 - distance).clip(0)
-    else:
-        weights = np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 3 * sigma + 0.5)
-    return weights / weights.sum(1, keepdims=True)
+        return (1 + sigma**2 / 2 - distance).clip(0)
+    return np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 3 * sigma + 0.5)
+
+
+def _distances(old: int, new: int) -> np.ndarray:
+    return np.abs(np.arange(old) - np.linspace(0, old - 1, new)[:, None])

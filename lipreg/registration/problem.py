@@ -13,6 +13,7 @@ from lipreg.registration.scan import MARGIN_MM, Scan
 
 # Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
 UNIT_MM = 100.0
+LATTICE_MM = 4.0
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Problem:
     def label(self, text: str) -> str | None:
         return text if self.progress else None
 
-    def lattice(self, spacing_mm: float) -> Grid:
+    def lattice(self, spacing_mm: float = LATTICE_MM) -> Grid:
         """Voxels of the fixed image, about `spacing_mm` apart, over the region and a margin."""
         region = self.fixed.region.oriented()
         return lattice_grid(region.grid.crop(bounding_box(region, MARGIN_MM)), spacing_mm)
 
-    def tabulate(self, displacement: Callable[[Tensor], Tensor], spacing_mm: float) -> Volume:
+    def tabulate(
+        self, displacement: Callable[[Tensor], Tensor], spacing_mm: float = LATTICE_MM
+    ) -> Volume:
         """A function of (N, 3) points on the lattice."""
         grid = self.lattice(spacing_mm)
         values = in_chunks(displacement, world_points(grid, self.device).view(-1, 3))

@@ -9,19 +9,22 @@ from torch import Tensor
 
 from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume, bounding_box
-from lipreg.registration.filters import blur, coarsened
+from lipreg.registration.filters import blur, coarsened, upsample
 from lipreg.registration.hounsfield import hounsfield_offset, padding
 from lipreg.registration.sampling import Sampler, as_tensor
 
-WINDOWS_HU = {"lungs": (-1000.0, -100.0), "body": (-1000.0, 300.0)}
+WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0
 MIN_VOXELS_PER_AXIS = 4
+MAX_EXTENT_MM = 2500.0
 # Finer voxels cost time and add nothing that the finest stage could use.
 MIN_VOXEL_MM3 = 2.0
+# Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
+MAX_SPACING_MM = 3.2
 # Contrast well below this part of the window, about 20 HU, counts as noise.
-NOISE_FLOOR = 0.022
-LOCAL = (1.3, 2.0)
-OUTSIDE = 0.01
+NOISE_FLOOR = 0.02
+LOCAL = (2.0, 3.0)
+OUTSIDE = (0.1, 0.005)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +51,8 @@ class Scan:
             )
             grid = coarsened(source, blur_mm)
             image, mask = (blur(values, source, blur_mm, grid) for values in (image, mask))
-            weight = mask.square_().add_(OUTSIDE)
-            reach = max(LOCAL[0] * blur_mm, LOCAL[1], 0.8 * grid.spacing.min())
+            weight = mask.square_().add_(OUTSIDE[blur_mm < 2])
+            reach = max(LOCAL[0] * blur_mm, LOCAL[1])
             sparse = coarsened(grid, reach)
             total = blur(weight, grid, reach, sparse)
             mean = blur(image * weight, grid, reach, sparse) / total
@@ -97,6 +100,8 @@ def prepare(
             f"the {name} image is only {min(image.grid.shape)} voxels thick, "
             f"and a 3D registration needs {MIN_VOXELS_PER_AXIS}"
         )
+    if (extent := (image.grid.spacing * image.grid.shape).max()) > MAX_EXTENT_MM:
+        raise InputError(f"the {name} image is {extent / 1000:.1f} m long: is its spacing in mm?")
     offset = hounsfield_offset(image)
     missing = None
     if offset is not None and (absent := padding(image, offset)) is not None:
@@ -118,6 +123,9 @@ def prepare(
         part if grid.shape == inside.shape else blur(part, values.grid, sigma, grid)
         for part in (windowed, as_tensor(inside, device))
     )
+    if (parts := np.ceil(grid.spacing / MAX_SPACING_MM)).max() > 1:
+        fine = grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
+        windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
     return Scan(image, mask, missing, windowed, soft, grid)
 
 

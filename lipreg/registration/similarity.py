@@ -1,14 +1,14 @@
 """How well two scans agree: the loss that the fits minimise, and the score that judges them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from lipreg.registration.scan import Scan
 
-IMPORTANCE = 0.5
-JUDGE = 2.0
+# Fine enough that no smooth field can match the vessels of two different lungs.
+JUDGE_BLUR_MM = 2.0
 
 
 def mismatch(residuals: Tensor) -> Tensor:
@@ -21,16 +21,15 @@ def correlation(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum() / (a.norm() * b.norm()).clamp(min=1e-12)
 
 
-def draw_batches(weights: Tensor, steps: int, size: int, generator: torch.Generator) -> Tensor:
-    """(steps, size) sorted indices, stratified, each as likely as its weight."""
+def draw_batches(weights: Tensor, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """Endless batches of sorted indices, stratified, each index as likely as its weight."""
     edges = weights.double().cumsum(0).cpu()
     stratum = max(2 * len(weights) // size, 1)
     quantiles = (torch.arange(stratum * size).double() + 0.5) * (edges[-1] / (stratum * size))
-    table = torch.searchsorted(edges, quantiles).clamp(max=len(weights) - 1)
-    picks = torch.randint(stratum, (steps, size), generator=generator) + stratum * torch.arange(
-        size
-    )
-    return table[picks].to(weights.device)
+    table = torch.searchsorted(edges, quantiles).clamp(max=len(weights) - 1).view(size, stratum)
+    while True:
+        picks = torch.randint(stratum, (size, 64), generator=generator)
+        yield from table.gather(1, picks).T.contiguous().to(weights.device)
 
 
 def similarity(fixed: Scan, moving: Scan, mapping: Callable[[Tensor], Tensor]) -> float:
@@ -41,5 +40,8 @@ def similarity(fixed: Scan, moving: Scan, mapping: Callable[[Tensor], Tensor]) -
     if seen.sum() < 100:
         return 0.0
     return float(
-        correlation(fixed.features(JUDGE)(points[seen]), moving.features(JUDGE)(mapped[seen]))
+        correlation(
+            fixed.features(JUDGE_BLUR_MM)(points[seen]),
+            moving.features(JUDGE_BLUR_MM)(mapped[seen]),
+        )
     )

@@ -1,13 +1,13 @@
 """The NODEO baseline (Wu et al. 2022): a small CNN gives the velocity of an ODE on the grid."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from lipreg.errors import check_choice
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import train
 from lipreg.registration.filters import blur
@@ -25,9 +25,9 @@ class _Velocity(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], generator: torch.Generator) -> None:
         super().__init__()
-        self.half = [math.ceil(n / 2) for n in shape]
+        self.halved = [math.ceil(n / 2) for n in shape]
         self.quarter = [math.ceil(n / 4) for n in shape]
-        encoded = CHANNELS * math.prod(math.ceil(n / 32) for n in self.half)
+        encoded = CHANNELS * math.prod(math.ceil(n / 32) for n in self.halved)
         make = nn.utils.skip_init
         parts: list[nn.Module] = []
         for inputs in (3, *[CHANNELS] * 4):
@@ -53,12 +53,13 @@ class _Velocity(nn.Module):
         ]
 
     def forward(self, positions: Tensor) -> Tensor:
-        coarse = self.layers(interpolate(positions[None], self.half)).view(3, *self.quarter)
+        coarse = self.layers(interpolate(positions[None], self.halved)).view(3, *self.quarter)
         return _separable(coarse, self.smoothers)
 
 
-def fit_nodeo(problem: Problem, *, integrator: str = "euler", steps: int = 300) -> Fit:
-    check_choice("integrator", integrator, ("euler", "rk4"))
+def fit_nodeo(
+    problem: Problem, *, integrator: Literal["euler", "rk4"] = "euler", steps: int = 300
+) -> Fit:
     fixed, moving, device = problem.fixed, problem.moving, problem.device
     grid = problem.lattice(VOXEL_MM)
     nodes = world_points(grid, device).view(-1, 3)

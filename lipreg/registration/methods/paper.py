@@ -14,9 +14,9 @@ from lipreg.registration.similarity import correlation
 STEPS = 2500
 POINTS = 10_000
 # Fine enough to show the folds that these methods can make.
-LATTICE_MM = 2.0
+FINE_LATTICE_MM = 2.0
 
-Network = Callable[[Tensor], Tensor]
+Mapping = Callable[[Tensor], Tensor]
 
 
 class NormalisedPair:
@@ -35,7 +35,7 @@ class NormalisedPair:
         self.wanted = _sampler(fixed.source, device)(self.pool)
         self.lookup = _sampler(moving.source, device)
 
-    def dissimilarity(self, network: Network) -> tuple[Tensor, Tensor]:
+    def dissimilarity(self, network: Mapping) -> tuple[Tensor, Tensor]:
         """1 - NCC at random lung points, and those points' coordinates."""
         picks = torch.randint(len(self.pool), (POINTS,), generator=self.problem.generator)
         picks = picks.sort().values.to(self.pool.device)
@@ -44,10 +44,10 @@ class NormalisedPair:
         found = self.lookup(points + self.shift + network(coordinates) @ self.to_mm)
         return 1 - correlation(found, self.wanted[picks]), coordinates
 
-    def tabulate(self, network: Network) -> Volume:
+    def tabulate(self, network: Mapping) -> Volume:
         return self.problem.tabulate(
             lambda x: self.shift + network((x - self.centre) @ self.to_unit) @ self.to_mm,
-            LATTICE_MM,
+            FINE_LATTICE_MM,
         )
 
 

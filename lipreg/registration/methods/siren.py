@@ -3,31 +3,32 @@
 import math
 from functools import partial
 from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from lipreg.errors import check_choice
 from lipreg.nn import Sine, jacobian, lipschitz_bound, train
-from lipreg.registration.methods.paper import STEPS, Network, NormalisedPair
+from lipreg.registration.methods.paper import STEPS, Mapping, NormalisedPair
 from lipreg.registration.problem import Fit, Problem
 
+Penalty = Literal["jacobian", "bending", "hyperelastic"]
 OMEGA = 32.0
 # Derivatives cost several times the image term, so a penalty is estimated on every n-th point.
 PENALTY_STRIDE = 8
 
 
-def jacobian_penalty(network: Network, points: Tensor) -> Tensor:
+def jacobian_penalty(network: Mapping, points: Tensor) -> Tensor:
     """0.05 mean |det J - 1|."""
     return 0.05 * (_cofactors(jacobian(network, points))[1] - 1).abs().mean()
 
 
-def bending_penalty(network: Network, points: Tensor) -> Tensor:
+def bending_penalty(network: Mapping, points: Tensor) -> Tensor:
     """0.001 times the mean square of the second derivatives, summed over pairs of axes."""
     return 1e-3 * jacobian(partial(jacobian, network), points).square().sum((1, 2)).mean() / 3
 
 
-def hyperelastic_penalty(network: Network, points: Tensor) -> Tensor:
+def hyperelastic_penalty(network: Mapping, points: Tensor) -> Tensor:
     """0.25 times the length, area and volume terms of Burger et al. (2013)."""
     gradient = jacobian(network, points)
     cofactors, determinant = _cofactors(gradient)
@@ -45,8 +46,7 @@ PENALTIES = {
 }
 
 
-def fit_siren(problem: Problem, *, penalty: str = "jacobian", steps: int = STEPS) -> Fit:
-    check_choice("penalty", penalty, PENALTIES)
+def fit_siren(problem: Problem, *, penalty: Penalty = "jacobian", steps: int = STEPS) -> Fit:
     measure, rate = PENALTIES[penalty]
     pair = NormalisedPair(problem)
     network = _network(problem.generator).to(problem.device)

@@ -1,111 +1,146 @@
 """The default method: small Lipschitz networks, each a diffeomorphism, composed coarse to fine."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from lipreg.geometry import Volume
+from lipreg.geometry import Grid, Volume
 from lipreg.nn import LipschitzNetwork, lipschitz_bound, train
+from lipreg.registration.filters import blur
+from lipreg.registration.methods.designs import Network, displacement_network
 from lipreg.registration.prealign import prealign
 from lipreg.registration.problem import UNIT_MM, Fit, Problem, in_chunks
 from lipreg.registration.sampling import Sampler, world_points
 from lipreg.registration.similarity import draw_batches, mismatch
 
-# Below 1, so that x + u(x) is invertible whatever the weights.
-STAGE_BOUND = 0.95
-LATTICE_MM = 4.0
-POOL = 100_000
-P = dict(level=0.2, dec=10.0, hf=1.0, br=2.5, b1=0.9, b2=0.99, imp=0.0, act="sine", depth=3)
+# Below 1, so that x + u(x) is invertible whatever the weights. Nearer 1 fits more noise.
+STAGE_BOUND = 0.7
+WIDTH = 64
+# A stage's frequency times the voxel size, past which it would fit aliasing.
+FREQUENCY_LIMIT_MM = 70.0
+NEIGHBOUR_BLUR_MM = 8.0
+FINE = 0.7
+IMP = (0.3, 99)
+COUNT = 64
+HF = 1.25
+LR = 6e-3
+BR = 15
+
+Quality = Literal["fast", "default", "best"]
 
 
 class Stage(NamedTuple):
     blur_mm: float
-    frequency: float  # the highest, in radians per UNIT_MM
+    frequency: float  # the highest, in radians per UNIT_MM; the lowest is a tenth of it
     steps: int
-    points: int = 1024
-    width: int = 64
-    learning_rate: float = 8e-3
+    points: int
 
 
-SCHEDULES = {
-    "fast": [Stage(6, 6, 60, 512), Stage(3, 14, 80, 512), Stage(1.5, 28, 80)],
+SCHEDULES: dict[Quality, list[Stage]] = {
+    "fast": [Stage(6, 6, 60, 512), Stage(3, 14, 80, 512), Stage(1.5, 28, 80, 1024)],
     "default": [
-        Stage(8, 4, 100),
-        Stage(5, 8, 150),
-        Stage(3, 14, 150),
-        Stage(2, 22, 150),
-        Stage(1.3, 32, 150),
-        Stage(1, 45, 150),
+        Stage(8, 4, 80, 512),
+        Stage(5, 8, 120, 1024),
+        Stage(3, 14, 150, 1024),
+        Stage(2, 20, 150, 1024),
+        Stage(1.2, 28, 150, 2048),
+        Stage(1.2, 40, 150, 2048),
+    ],
+    "best": [
+        Stage(8, 4, 150, 1024),
+        Stage(5, 8, 250, 2048),
+        Stage(3, 12, 300, 2048),
+        Stage(3, 16, 300, 2048),
+        Stage(2, 20, 300, 4096),
+        Stage(1.2, 28, 300, 4096),
+        Stage(1.2, 36, 300, 4096),
+        Stage(1.2, 45, 300, 4096),
     ],
 }
 
 
-def fit_stages(
-    problem: Problem,
-    *,
-    quality: str = "default",
-    network: str = "siren",
-) -> Fit:
-    fixed, moving, generator = problem.fixed, problem.moving, problem.generator
-    stages = SCHEDULES[quality]
-    grid = problem.lattice(LATTICE_MM)
+def fit_stages(problem: Problem, *, quality: Quality = "default", network: Network = "ffn") -> Fit:
+    stages, grid = SCHEDULES[quality], problem.lattice()
     nodes = world_points(grid, problem.device).view(-1, 3)
-    scale, shift = prealign(fixed, moving, generator)
-    mapped = nodes * scale + shift
-    pool = fixed.sample(POOL, generator, level=P["level"])
+    if problem.start is None:
+        scale, shift = prealign(problem.fixed, problem.moving, problem.generator)
+        mapped = nodes * scale + shift
+    else:
+        # A neighbouring phase gives the coarse motion. Its detail would be partly its own noise.
+        parts = problem.start.on(grid).to(problem.device).unbind(-1)
+        smooth = [blur(part, grid, NEIGHBOUR_BLUR_MM, grid) for part in parts]
+        mapped = nodes + torch.stack(smooth, -1).view(-1, 3)
+        stages = _after_a_neighbour(stages)
     losses, bounds = [], []
     for number, stage in enumerate(stages, 1):
-        # Earlier stages are frozen, so the lattice stands in for them all.
-        start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
-        centre = start.mean(0)
-        net = _network(stage, network, generator).to(problem.device)
-        wanted, lookup = fixed.features(stage.blur_mm)(pool), moving.features(stage.blur_mm)
-        table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
-        weights = moving.sees(start).float()
-        if P["imp"]:
-            weights = weights * (wanted.abs() + lookup(start).abs() + 0.3)[:, 0] ** P["imp"]
-        batches = draw_batches(weights, stage.steps, stage.points, generator)
-
-        def loss(step: int) -> Tensor:
-            inputs, points, values = table.index_select(0, batches[step]).split_with_sizes(
-                (3, 3, 1), 1
-            )
-            return mismatch(lookup(torch.add(points, net(inputs), alpha=UNIT_MM)) - values)
-
-        losses.append(
-            train(
-                net,
-                loss,
-                steps=stage.steps,
-                learning_rate=stage.learning_rate,
-                bias_rate=P["br"] / stage.frequency,
-                betas=(P["b1"], P["b2"]),
-                progress=problem.label(f"stage {number}/{len(stages)}"),
-            )
-        )
-        bounds.append(lipschitz_bound(net))
-        mapped = mapped + UNIT_MM * in_chunks(net, (mapped - centre) / UNIT_MM)
+        label = problem.label(f"stage {number}/{len(stages)}")
+        mapped, stage_losses, bound = _add_stage(problem, mapped, grid, stage, network, label)
+        losses.append(stage_losses)
+        bounds.append(bound)
     return Fit(Volume((mapped - nodes).view(*grid.shape, 3).cpu().numpy(), grid), losses, bounds)
 
 
-def _network(stage: Stage, kind: str, generator: torch.Generator) -> LipschitzNetwork:
-    rates = stage.frequency * P["dec"] ** -torch.linspace(0, 1, stage.width)
-    network = LipschitzNetwork(
-        3,
-        3,
-        budget=STAGE_BOUND,
-        width=stage.width,
-        depth=P["depth"],
-        layer="projected",
-        frequency=rates,
-        hidden_frequency=P["hf"],
-        generator=generator,
-        activation=P["act"],
+def _after_a_neighbour(stages: list[Stage]) -> list[Stage]:
+    return [stage._replace(steps=stage.steps * 2 // 3) for stage in stages[len(stages) // 3 :]]
+
+
+def _add_stage(
+    problem: Problem, mapped: Tensor, grid: Grid, stage: Stage, kind: Network, label: str | None
+) -> tuple[Tensor, list[float], float]:
+    """Fit one stage after those that took the lattice's nodes to `mapped`, and move them on."""
+    fixed, moving, generator = problem.fixed, problem.moving, problem.generator
+    voxel_mm = max(scan.source.grid.voxel_volume for scan in (fixed, moving)) ** (1 / 3)
+    frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / voxel_mm)
+    blur_mm = max(stage.blur_mm, round(0.4 * voxel_mm, 1))
+    # Coarse stages follow the lung's outline too. Fine ones keep to the vessels inside it.
+    is_fine = blur_mm < 2
+    pool = fixed.sample(
+        min(stage.steps * stage.points // 2, 500_000), generator, level=FINE if is_fine else 0.2
     )
-    with torch.no_grad():
-        first = normalize(network[0].weight, dim=1)
-        network[0].weight.copy_(first / torch.linalg.matrix_norm(first, 2))
-        network[-1].weight.zero_()
+    # Earlier stages are frozen, so the lattice stands in for them all.
+    start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
+    centre = start.mean(0)
+    wanted, lookup = fixed.features(blur_mm)(pool), moving.features(blur_mm)
+    structure = (wanted.abs() + lookup(start).abs())[:, 0]
+    weights = (
+        (structure + IMP[0]).clamp(max=IMP[1]) if is_fine else (structure + 0.05).clamp(max=0.6)
+    )
+    batches = draw_batches(weights * moving.sees(start), stage.points, generator)
+    table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
+    network = _identity_network(kind, frequency, generator).to(problem.device)
+
+    def loss(_: int) -> Tensor:
+        inputs, points, values = table.index_select(0, next(batches)).split_with_sizes((3, 3, 1), 1)
+        return mismatch(lookup(torch.add(points, network(inputs), alpha=UNIT_MM)) - values)
+
+    losses = train(
+        network,
+        loss,
+        steps=stage.steps,
+        learning_rate=LR,
+        bias_rate=BR / frequency,
+        betas=(0.9, 0.99),
+        progress=label,
+    )
+    moved = mapped + UNIT_MM * in_chunks(network, (mapped - centre) / UNIT_MM)
+    return moved, losses, lipschitz_bound(network)
+
+
+def _identity_network(
+    kind: Network, frequency: float, generator: torch.Generator
+) -> LipschitzNetwork:
+    network = displacement_network(
+        kind,
+        frequency / 10,
+        frequency,
+        COUNT,
+        generator,
+        budget=STAGE_BOUND,
+        width=WIDTH,
+        depth=2 if kind == "ffn" else 3,
+        layer="projected",
+        hidden_frequency=HF,
+    )
+    torch.nn.init.zeros_(network[-1].get_parameter("weight"))
     return network

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import lipreg
+
+VERSION_1 = Path(__file__).with_name("transform-v1.safetensors")
+
+
+def test_round_trip(phantom, result, tmp_path):
+    result.save(tmp_path / "t.safetensors")
+    loaded = lipreg.load(tmp_path / "t.safetensors")
+    assert (loaded.summary, loaded.losses) == (result.summary, result.losses)
+    assert np.array_equal(
+        loaded.to_moving(phantom.fixed_points), result.to_moving(phantom.fixed_points)
+    )
+    assert np.array_equal(loaded.moving_mask.array, result.moving_mask.array)
+    assert loaded.fixed_grid.matches(phantom.fixed.grid)
+
+
+def test_version_1_still_opens():
+    """The file holds u = (0.1 x, -0.2 y, 3) on a grid of 4 × 5 × 6 voxels of 2 mm."""
+    loaded = lipreg.load(VERSION_1)
+    np.testing.assert_allclose(loaded.to_moving([[5, 5, 5]]), [[5.5, 4, 8]], atol=1e-6)
+    assert loaded.displacement_field().GetSize() == (6, 5, 4)
+    assert (loaded.fixed_mask.array.sum(), loaded.summary["status"]) == (24, "ok")
+
+
+def test_other_files_are_refused(tmp_path):
+    path, arrays = tmp_path / "t.safetensors", load_file(VERSION_1)
+    header = {"format": "lipreg-transform", "version": "1", "summary": "{}", "losses": "[]"}
+    for cause, tensors, metadata in [
+        ("not a lipreg transform", arrays, None),
+        ("upgrade", arrays, header | {"version": "99"}),
+        ("damaged", arrays | {"lattice": arrays["lattice"] * np.nan}, header),
+        ("damaged", arrays | {"fixed_mask.shape": np.full(3, 10**6)}, header),
+    ]:
+        save_file(tensors, path, metadata)
+        with pytest.raises(lipreg.InputError, match=cause):
+            lipreg.load(path)
+    path.write_bytes(VERSION_1.read_bytes()[:-9])
+    with pytest.raises(lipreg.InputError, match="damaged"):
+        lipreg.load(path)
