@@ -25,7 +25,7 @@ def random_field(seed, amplitude, offset=0.0):
 
 def test_peaks_of_a_linear_field():
     expected = np.linalg.norm(GRADIENT, 2), -np.linalg.eigvalsh(GRADIENT + GRADIENT.T)[0] / 2
-    assert peaks(linear_field(LATTICE, GRADIENT)) == pytest.approx(expected, rel=1e-4)
+    assert peaks(linear_field(LATTICE, GRADIENT), 0) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))

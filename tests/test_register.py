@@ -225,6 +225,7 @@ def test_the_body_region_aligns_the_chest_wall(phantom, result):
 def test_bad_input_names_its_cause(phantom):
     grid, far = phantom.fixed.grid, np.eye(4)
     far[:3, 3] = 5000
+    huge = np.diag([10, 10, 10, 1])
     blank = Volume(np.zeros(grid.shape, "i2"), grid)
     thin = (slice(30, 32), slice(None), slice(None))
     for cause, options in {
@@ -233,6 +234,10 @@ def test_bad_input_names_its_cause(phantom):
         "no lungs": {"fixed": blank},
         "constant": {"fixed": blank, "fixed_mask": phantom.fixed_mask},
         "2 voxels thick": {"fixed": phantom.fixed.crop(thin), "fixed_mask": phantom.fixed_mask},
+        "spacing in mm": {
+            "fixed": moved(phantom.fixed, huge),
+            "fixed_mask": moved(phantom.fixed_mask, huge),
+        },
         "budget": {"budget": float("nan")},
         "seed": {"seed": 1.5},
         "method 'demons'": {"method": "demons"},

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from lipreg.errors import InputError
+from lipreg.errors import InputError, check_choice
 
 Allocation = Literal["uniform", "all-first", "linear", "exponential", "cosine"]
 ALLOCATIONS: tuple[Allocation, ...] = get_args(Allocation)
@@ -22,8 +22,7 @@ def allocate(
     >>> [round(share, 3) for share in allocate(8.0, 3, "exponential", k_min=1.0)]
     [4.0, 2.0, 1.0]
     """
-    if strategy not in ALLOCATIONS:
-        raise InputError(f"unknown allocation {strategy!r}: choose from {', '.join(ALLOCATIONS)}")
+    check_choice("allocation", strategy, ALLOCATIONS)
     if not 0 < budget < math.inf or components < 1:
         raise InputError(f"cannot share a budget of {budget} among {components} components")
     if strategy in ("uniform", "all-first"):

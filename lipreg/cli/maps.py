@@ -22,7 +22,7 @@ def _run(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("fixed", "moving", "labels", "inhale")}
     found = maps(arguments.transform, **options)
     found.save(arguments.output)
-    line = "{region}: {fixed_ml:.0f} ml fixed, {moving_ml:.0f} ml moving, ventilation {ventilation:.3f}"
+    line = "{region}: {fixed_ml:.0f} ml to {moving_ml:.0f} ml, ventilation {ventilation:.3f}"
     print(*(line.format(**row) for row in found.table), sep="\n")
     print(f"inhale is the {found.table[0]['inhale']} image")
     print(f"{', '.join(found.volumes)} and regions.csv written to {arguments.output}")

@@ -57,5 +57,5 @@ def _run(arguments: argparse.Namespace) -> None:
         rows = [{"phase": phase, **result.summary} for phase, result in cycle.results.items()]
         flat = [{k: v for k, v in row.items() if not isinstance(v, list | dict)} for row in rows]
         write_table(stage / "phases.csv", flat)
-    line = "phase {phase:2}   similarity {similarity_after:.2f}   strain {max_strain:.2f}   {seconds:.1f} s"
+    line = "phase {phase:2}: similarity {similarity_after:.2f}, strain {max_strain:.2f}"
     print(*(line.format(**row) for row in rows), f"written to {arguments.output}", sep="\n")

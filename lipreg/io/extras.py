@@ -12,4 +12,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         missing = error.name or module
-        raise LipregError(f"{missing} is needed: pip install 'lipreg[{extra}]'") from None
+        raise LipregError(
+            f"{missing} is needed: in lipreg's folder, run pip install '.[{extra}]'"
+        ) from None

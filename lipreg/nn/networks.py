@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipreg.budget import Allocation, allocate
-from lipreg.errors import InputError
+from lipreg.errors import InputError, check_choice
 from lipreg.nn import activations, layers
 from lipreg.nn.component import Component
 from lipreg.nn.embeddings import FourierFeatures
@@ -53,6 +53,8 @@ class LipschitzNetwork(nn.Sequential):
     ) -> None:
         if min(inputs, outputs, width, depth) < 1:
             raise InputError("a network's inputs, outputs, width and depth must be at least 1")
+        check_choice("layer", layer, LAYERS)
+        check_choice("activation", activation, ACTIVATIONS)
         count = 2 * depth - 1 + (fourier is not None)
         shares = iter(allocate(budget, count, allocation, k_min=k_min))
         parts: list[Component] = []
@@ -93,7 +95,6 @@ def _layer(
             return layers.SpectralLinear(inputs, outputs, share, generator=generator)
         case "projected":
             return layers.ProjectedLinear(inputs, outputs, share, generator=generator)
-    raise InputError(f"unknown layer {kind!r}: choose from {', '.join(LAYERS)}")
 
 
 def _activation(kind: Activation, width: int, share: float, frequency: Tensor | None) -> Component:
@@ -112,7 +113,6 @@ def _activation(kind: Activation, width: int, share: float, frequency: Tensor | 
             return activations.FullSort(share)
         case "householder":
             return activations.Householder(width, share)
-    raise InputError(f"unknown activation {kind!r}: choose from {', '.join(ACTIVATIONS)}")
 
 
 @torch.no_grad()
@@ -122,4 +122,4 @@ def _spread_phases(
     """Start periodic units at random phases, so that they do not all cross zero together."""
     if isinstance(activation, activations.Sine | activations.Gaussian):
         linear.bias.uniform_(-math.pi / 2, math.pi / 2, generator=generator)
-        linear.bias /= activation.frequency
+        linear.bias.div_(activation.frequency)

@@ -35,9 +35,12 @@ def squeeze(gradients: Tensor) -> Tensor:
     return _largest_eigenvalue((gradients + gradients.transpose(0, 1)) / -2)
 
 
-def peaks(field: Volume) -> tuple[float, float]:
-    """The largest strain and squeeze anywhere in a (*shape, 3) trilinear field."""
-    highest = {strain: 0.0, squeeze: 0.0}
+def peaks(field: Volume, least_squeeze: float = 0.9) -> tuple[float, float]:
+    """The largest strain and squeeze anywhere in a (*shape, 3) trilinear field.
+
+    Only a squeeze near 1 matters, so the search for it starts at `least_squeeze`.
+    """
+    highest = {strain: 0.0, squeeze: least_squeeze}
     for rows in slabs(field.grid):
         start = min(rows.start, field.grid.shape[0] - 2)
         cells = _Cells(field.crop((slice(start, rows.stop + 1), slice(None), slice(None))))
@@ -70,7 +73,7 @@ def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> 
         return Volume(np.broadcast_to(centre, field.array.shape).copy(), field.grid)
 
     def excess(candidate: Volume) -> float:
-        largest, tightest = peaks(candidate)
+        largest, tightest = peaks(candidate, max_squeeze)
         return max(largest / max_strain, tightest / max_squeeze)
 
     def load(gradients: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ class _Cells:
         self.corners = _CORNERS @ torch.tensor([rows * columns, columns, 1])
 
     def ceilings(self) -> Tensor:
-        """For each cell, a cheap Frobenius bound on both measures. Negative where no cell starts."""
+        """A cheap Frobenius bound on both measures, by cell. Negative where no cell starts."""
         nodes = self.nodes.view(3, *self.grid.shape)
         total = nodes.new_zeros(())
         for axis in range(3):

@@ -17,7 +17,7 @@ DENSITY_BLUR_MM = 5.0
 def principal_strains(deformation: Deformation, grid: Grid) -> np.ndarray:
     """(*grid.shape, 3) singular values of J, less 1, from the largest to the smallest."""
     lattice = deformation.lattice
-    along_axes = np.stack(np.gradient(lattice.array.astype(np.float64), axis=(0, 1, 2)), -1)
+    along_axes = np.stack([np.gradient(lattice.array.astype(float), axis=a) for a in range(3)], -1)
     jacobians = np.eye(3) + along_axes @ np.linalg.inv(lattice.grid.affine[:3, :3])
     squares = np.linalg.eigvalsh(jacobians.swapaxes(-1, -2) @ jacobians)[..., ::-1]
     strains = Volume((np.sqrt(squares.clip(0)) - 1).astype(np.float32), lattice.grid)

@@ -12,7 +12,7 @@ def as_tensor(
     array: np.ndarray, device: torch.device | str = "cpu", dtype: type = np.float32
 ) -> Tensor:
     """A tensor of an array with any type and strides. It may share the array's memory."""
-    return torch.from_numpy(np.require(array, dtype, "CW")).to(device)
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"])).to(device)
 
 
 def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:

@@ -1,5 +1,6 @@
 """One image, prepared for comparison: cropped, windowed and locally normalised at any scale."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,15 +17,17 @@ from lipreg.registration.sampling import Sampler, as_tensor
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0
 MIN_VOXELS_PER_AXIS = 4
-MAX_EXTENT_MM = 2500.0
+MAX_BOX_LITRES = 600  # a whole adult needs about 400
 # Finer voxels cost time and add nothing that the finest stage could use.
 MIN_VOXEL_MM3 = 2.0
 # Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
 MAX_SPACING_MM = 3.2
 # Contrast well below this part of the window, about 20 HU, counts as noise.
 NOISE_FLOOR = 0.02
-LOCAL = (2.0, 3.0)
-OUTSIDE = (0.1, 0.005)
+# Below this blur, features show the vessels alone. Above it, the mask's outline counts too.
+FINE_BLUR_MM = 2.0
+# All but the finest features come from one smaller copy of the image.
+COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +49,21 @@ class Scan:
         drown the vessels beside it.
         """
         if blur_mm not in self._features:
-            image, mask, source = (
-                (self.image, self.mask, self.grid) if blur_mm < 3 else self._coarse
-            )
+            if blur_mm < FINE_BLUR_MM:
+                image, mask, source, sigma, outside = (
+                    self.image,
+                    self.mask,
+                    self.grid,
+                    blur_mm,
+                    0.005,
+                )
+            else:
+                (image, mask, source), outside = self._coarse, 0.1
+                sigma = math.sqrt(blur_mm**2 - COARSE_BLUR_MM**2)
             grid = coarsened(source, blur_mm)
-            image, mask = (blur(values, source, blur_mm, grid) for values in (image, mask))
-            weight = mask.square_().add_(OUTSIDE[blur_mm < 2])
-            reach = max(LOCAL[0] * blur_mm, LOCAL[1])
+            image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
+            weight = mask.square_().add_(outside)
+            reach = max(2 * blur_mm, 3.0)
             sparse = coarsened(grid, reach)
             total = blur(weight, grid, reach, sparse)
             mean = blur(image * weight, grid, reach, sparse) / total
@@ -87,8 +98,9 @@ class Scan:
 
     @cached_property
     def _coarse(self) -> tuple[Tensor, Tensor, Grid]:
-        grid = coarsened(self.grid, 2.5)
-        return blur(self.image, self.grid, 1.25, grid), blur(self.mask, self.grid, 1.25, grid), grid
+        grid = coarsened(self.grid, COARSE_SPACING_MM)
+        image, mask = (blur(v, self.grid, COARSE_BLUR_MM, grid) for v in (self.image, self.mask))
+        return image, mask, grid
 
 
 def prepare(
@@ -100,8 +112,6 @@ def prepare(
             f"the {name} image is only {min(image.grid.shape)} voxels thick, "
             f"and a 3D registration needs {MIN_VOXELS_PER_AXIS}"
         )
-    if (extent := (image.grid.spacing * image.grid.shape).max()) > MAX_EXTENT_MM:
-        raise InputError(f"the {name} image is {extent / 1000:.1f} m long: is its spacing in mm?")
     offset = hounsfield_offset(image)
     missing = None
     if offset is not None and (absent := padding(image, offset)) is not None:
@@ -111,6 +121,11 @@ def prepare(
     # One orientation for all, so that flipped or permuted files give the very same fit.
     box = bounding_box(mask.oriented(), MARGIN_MM)
     values, inside = image.oriented().crop(box), mask.oriented().array[box]
+    if (litres := inside.size * values.grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
+        raise InputError(
+            f"the {name} mask spans {litres:.0f} litres, and the limit is {MAX_BOX_LITRES}: "
+            "is the image's spacing in mm?"
+        )
     if offset is None:
         low, high = _quantile_window(values.array[inside], name)
     else:

@@ -12,6 +12,7 @@ from lipreg.registration.methods.designs import Network, displacement_network
 from lipreg.registration.prealign import prealign
 from lipreg.registration.problem import UNIT_MM, Fit, Problem, in_chunks
 from lipreg.registration.sampling import Sampler, world_points
+from lipreg.registration.scan import FINE_BLUR_MM
 from lipreg.registration.similarity import draw_batches, mismatch
 
 # Below 1, so that x + u(x) is invertible whatever the weights. Nearer 1 fits more noise.
@@ -20,12 +21,6 @@ WIDTH = 64
 # A stage's frequency times the voxel size, past which it would fit aliasing.
 FREQUENCY_LIMIT_MM = 70.0
 NEIGHBOUR_BLUR_MM = 8.0
-FINE = 0.7
-IMP = (0.3, 99)
-COUNT = 64
-HF = 1.25
-LR = 6e-3
-BR = 15
 
 Quality = Literal["fast", "default", "best"]
 
@@ -94,18 +89,15 @@ def _add_stage(
     frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / voxel_mm)
     blur_mm = max(stage.blur_mm, round(0.4 * voxel_mm, 1))
     # Coarse stages follow the lung's outline too. Fine ones keep to the vessels inside it.
-    is_fine = blur_mm < 2
-    pool = fixed.sample(
-        min(stage.steps * stage.points // 2, 500_000), generator, level=FINE if is_fine else 0.2
-    )
+    is_fine = blur_mm < FINE_BLUR_MM
+    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=0.7 if is_fine else 0.2)
     # Earlier stages are frozen, so the lattice stands in for them all.
     start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
     centre = start.mean(0)
     wanted, lookup = fixed.features(blur_mm)(pool), moving.features(blur_mm)
+    # Points are drawn where either image has structure, as flat tissue gives no gradient.
     structure = (wanted.abs() + lookup(start).abs())[:, 0]
-    weights = (
-        (structure + IMP[0]).clamp(max=IMP[1]) if is_fine else (structure + 0.05).clamp(max=0.6)
-    )
+    weights = structure + 0.3 if is_fine else (structure + 0.05).clamp(max=0.6)
     batches = draw_batches(weights * moving.sees(start), stage.points, generator)
     table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
     network = _identity_network(kind, frequency, generator).to(problem.device)
@@ -118,8 +110,8 @@ def _add_stage(
         network,
         loss,
         steps=stage.steps,
-        learning_rate=LR,
-        bias_rate=BR / frequency,
+        learning_rate=6e-3,
+        bias_rate=15 / frequency,
         betas=(0.9, 0.99),
         progress=label,
     )
@@ -134,13 +126,13 @@ def _identity_network(
         kind,
         frequency / 10,
         frequency,
-        COUNT,
+        WIDTH,
         generator,
         budget=STAGE_BOUND,
         width=WIDTH,
         depth=2 if kind == "ffn" else 3,
         layer="projected",
-        hidden_frequency=HF,
+        hidden_frequency=1.25,
     )
     torch.nn.init.zeros_(network[-1].get_parameter("weight"))
     return network
