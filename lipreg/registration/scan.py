@@ -22,8 +22,8 @@ MAX_BOX_LITRES = 600  # a whole adult needs about 400
 MIN_VOXEL_MM3 = 2.0
 # Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
 MAX_SPACING_MM = 3.2
-# Contrast well below this part of the window, about 20 HU, counts as noise.
-NOISE_FLOOR = 0.02
+# Contrast well below this part of the window, about 50 HU, counts as noise.
+NOISE_FLOOR = 0.05
 # Below this blur, features show the vessels alone. Above it, the mask's outline counts too.
 FINE_BLUR_MM = 2.0
 # All but the finest features come from one smaller copy of the image.

@@ -16,7 +16,7 @@ from lipreg.registration.scan import FINE_BLUR_MM
 from lipreg.registration.similarity import draw_batches, mismatch
 
 # Below 1, so that x + u(x) is invertible whatever the weights. Nearer 1 fits more noise.
-STAGE_BOUND = 0.7
+STAGE_BOUND = 0.8
 WIDTH = 64
 # A stage's frequency times the voxel size, past which it would fit aliasing.
 FREQUENCY_LIMIT_MM = 70.0
@@ -39,8 +39,8 @@ SCHEDULES: dict[Quality, list[Stage]] = {
         Stage(5, 8, 120, 1024),
         Stage(3, 14, 150, 1024),
         Stage(2, 20, 150, 1024),
-        Stage(1.2, 28, 150, 2048),
-        Stage(1.2, 40, 150, 2048),
+        Stage(1.2, 26, 150, 2048),
+        Stage(1.2, 36, 150, 2048),
     ],
     "best": [
         Stage(8, 4, 150, 1024),
@@ -77,7 +77,9 @@ def fit_stages(problem: Problem, *, quality: Quality = "default", network: Netwo
 
 
 def _after_a_neighbour(stages: list[Stage]) -> list[Stage]:
-    return [stage._replace(steps=stage.steps * 2 // 3) for stage in stages[len(stages) // 3 :]]
+    """A middle stage and the two finest, cut short."""
+    kept = sorted({len(stages) // 3, len(stages) - 2, len(stages) - 1})
+    return [stages[index]._replace(steps=stages[index].steps * 3 // 5) for index in kept]
 
 
 def _add_stage(
@@ -110,7 +112,7 @@ def _add_stage(
         network,
         loss,
         steps=stage.steps,
-        learning_rate=6e-3,
+        learning_rate=1.5e-2 if blur_mm >= 3 else 6e-3,
         bias_rate=15 / frequency,
         betas=(0.9, 0.99),
         progress=label,
