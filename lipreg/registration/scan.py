@@ -49,28 +49,7 @@ class Scan:
         drown the vessels beside it.
         """
         if blur_mm not in self._features:
-            if blur_mm < FINE_BLUR_MM:
-                image, mask, source, sigma, outside = (
-                    self.image,
-                    self.mask,
-                    self.grid,
-                    blur_mm,
-                    0.005,
-                )
-            else:
-                (image, mask, source), outside = self._coarse, 0.1
-                sigma = math.sqrt(blur_mm**2 - COARSE_BLUR_MM**2)
-            grid = coarsened(source, blur_mm)
-            image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
-            weight = mask.square_().add_(outside)
-            reach = max(2 * blur_mm, 3.0)
-            sparse = coarsened(grid, reach)
-            total = blur(weight, grid, reach, sparse)
-            mean = blur(image * weight, grid, reach, sparse) / total
-            detail = image.sub_(blur(mean, sparse, 0.0, grid)).mul_(weight)
-            variance = blur(detail.square(), grid, reach, sparse) / total
-            gain = blur((variance + NOISE_FLOOR**2).rsqrt(), sparse, 0.0, grid)
-            self._features[blur_mm] = Sampler(detail.mul_(gain)[None], grid)
+            self._features[blur_mm] = self._normalised(blur_mm)
         return self._features[blur_mm]
 
     def sees(self, points: Tensor) -> Tensor:
@@ -95,6 +74,25 @@ class Scan:
         jitter = torch.rand(count, 3, generator=generator) - 0.5
         points = as_tensor(grid.to_world((indices + jitter).numpy()), mask.device)
         return points[self.sees(points)]
+
+    def _normalised(self, blur_mm: float) -> Sampler:
+        image, mask, source, sigma = self.image, self.mask, self.grid, blur_mm
+        if blur_mm > 1.5 * COARSE_BLUR_MM:
+            image, mask, source = self._coarse
+            sigma = math.sqrt(blur_mm**2 - COARSE_BLUR_MM**2)
+        grid = coarsened(source, blur_mm)
+        image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
+        weight = mask.square_()
+        weight = weight.square_().add_(0.002) if blur_mm < FINE_BLUR_MM else weight.add_(0.1)
+        # The local statistics are smooth, so they are computed on fewer voxels.
+        reach = 2 * blur_mm
+        sparse = coarsened(grid, reach)
+        total = blur(weight, grid, reach, sparse)
+        mean = blur(image * weight, grid, reach, sparse) / total
+        detail = image.sub_(blur(mean, sparse, 0.0, grid)).mul_(weight)
+        variance = blur(detail.square(), grid, reach, sparse) / total
+        gain = blur((variance + NOISE_FLOOR**2).rsqrt(), sparse, 0.0, grid)
+        return Sampler(detail.mul_(gain)[None], grid)
 
     @cached_property
     def _coarse(self) -> tuple[Tensor, Tensor, Grid]:

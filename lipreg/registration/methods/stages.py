@@ -27,7 +27,7 @@ Quality = Literal["fast", "default", "best"]
 
 class Stage(NamedTuple):
     blur_mm: float
-    frequency: float  # the highest, in radians per UNIT_MM; the lowest is a tenth of it
+    frequency: float  # the highest, in radians per UNIT_MM; the lowest is a sixth of it
     steps: int
     points: int
 
@@ -38,7 +38,7 @@ SCHEDULES: dict[Quality, list[Stage]] = {
         Stage(8, 4, 80, 512),
         Stage(5, 8, 120, 1024),
         Stage(3, 14, 150, 1024),
-        Stage(2, 20, 150, 1024),
+        Stage(1.9, 20, 150, 1024),
         Stage(1.2, 26, 150, 2048),
         Stage(1.2, 36, 150, 2048),
     ],
@@ -47,7 +47,7 @@ SCHEDULES: dict[Quality, list[Stage]] = {
         Stage(5, 8, 250, 2048),
         Stage(3, 12, 300, 2048),
         Stage(3, 16, 300, 2048),
-        Stage(2, 20, 300, 4096),
+        Stage(1.9, 20, 300, 4096),
         Stage(1.2, 28, 300, 4096),
         Stage(1.2, 36, 300, 4096),
         Stage(1.2, 45, 300, 4096),
@@ -112,7 +112,7 @@ def _add_stage(
         network,
         loss,
         steps=stage.steps,
-        learning_rate=1.5e-2 if blur_mm >= 3 else 6e-3,
+        learning_rate=1.5e-2 if blur_mm >= 3 else 8e-3,
         bias_rate=15 / frequency,
         betas=(0.9, 0.99),
         progress=label,
@@ -126,7 +126,7 @@ def _identity_network(
 ) -> LipschitzNetwork:
     network = displacement_network(
         kind,
-        frequency / 10,
+        frequency / 6,
         frequency,
         WIDTH,
         generator,
