@@ -201,9 +201,10 @@ def test_a_tight_budget_is_held_and_still_aligns(phantom, budget, worst_tre):
     assert errors(held, phantom.fixed_points, phantom.moving_points).mean() < worst_tre
 
 
-def test_another_patient_is_a_failure(phantom):
+@pytest.mark.parametrize("region", ["lungs", "body"])
+def test_another_patient_is_a_failure(phantom, region):
     with pytest.raises(lipreg.RegistrationError, match="same patient") as caught:
-        fast(phantom.fixed, breathing_phantom(spacing=4.0, seed=1).moving)
+        fast(phantom.fixed, breathing_phantom(spacing=4.0, seed=1).moving, region=region)
     assert caught.value.result.summary["status"] == "failed"
     assert caught.value.result.summary["fold_free"]
 
@@ -237,6 +238,9 @@ def test_bad_input_names_its_cause(phantom):
         "spacing in mm": {
             "fixed": moved(phantom.fixed, huge),
             "fixed_mask": moved(phantom.fixed_mask, huge),
+        },
+        "50 are needed": {
+            "fixed_mask": Volume(np.ones((3, 3, 3), "u1"), grid.crop((slice(30, 33),) * 3))
         },
         "budget": {"budget": float("nan")},
         "seed": {"seed": 1.5},

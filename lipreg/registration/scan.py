@@ -17,6 +17,7 @@ from lipreg.registration.sampling import Sampler, as_tensor
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0
 MIN_VOXELS_PER_AXIS = 4
+MIN_MASK_ML = 50  # less can be made to match anything
 MAX_BOX_LITRES = 600  # a whole adult needs about 400
 # Finer voxels cost time and add nothing that the finest stage could use.
 MIN_VOXEL_MM3 = 2.0
@@ -40,6 +41,7 @@ class Scan:
     image: Tensor
     mask: Tensor
     grid: Grid
+    is_ct: bool
     _features: dict[float, Sampler] = field(default_factory=dict)
 
     def features(self, blur_mm: float) -> Sampler:
@@ -65,10 +67,17 @@ class Scan:
         _, mask, grid = self._coarse
         return Sampler(mask[None], grid)(points)[:, 0]
 
+    def is_deep_in_air(self, points: Tensor) -> Tensor:
+        """Whether the image is dark at, and for 6 mm round, each of (N, 3) points."""
+        image, _, grid = self._coarse
+        lookup, steps = Sampler(image[None], grid), 6 * torch.eye(3, device=points.device)
+        around = [lookup(points + step) for step in (0, *steps, *-steps)]
+        return torch.cat(around, 1).amax(1) < 0.5
+
     def sample(self, count: int, generator: torch.Generator, *, level: float = 0.5) -> Tensor:
         """About `count` random points in view where `coverage` is above `level`, by address."""
         _, mask, grid = self._coarse
-        voxels = (mask >= min(level, 0.9 * float(mask.max()))).nonzero().cpu()
+        voxels = (mask >= min(level, 0.99 * float(mask.max()))).nonzero().cpu()
         picks = (torch.arange(count) + torch.rand(count, generator=generator)) * len(voxels) / count
         indices = voxels[picks.long().clamp(max=len(voxels) - 1)]
         jitter = torch.rand(count, 3, generator=generator) - 0.5
@@ -77,7 +86,7 @@ class Scan:
 
     def _normalised(self, blur_mm: float) -> Sampler:
         image, mask, source, sigma = self.image, self.mask, self.grid, blur_mm
-        if blur_mm > 1.5 * COARSE_BLUR_MM:
+        if blur_mm >= FINE_BLUR_MM:
             image, mask, source = self._coarse
             sigma = math.sqrt(blur_mm**2 - COARSE_BLUR_MM**2)
         grid = coarsened(source, blur_mm)
@@ -119,6 +128,11 @@ def prepare(
     # One orientation for all, so that flipped or permuted files give the very same fit.
     box = bounding_box(mask.oriented(), MARGIN_MM)
     values, inside = image.oriented().crop(box), mask.oriented().array[box]
+    if (millilitres := np.count_nonzero(inside) * values.grid.voxel_volume / 1e3) < MIN_MASK_ML:
+        raise InputError(
+            f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
+            "does it cover the lungs, and is the image's spacing in mm?"
+        )
     if (litres := inside.size * values.grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
         raise InputError(
             f"the {name} mask spans {litres:.0f} litres, and the limit is {MAX_BOX_LITRES}: "
@@ -139,7 +153,7 @@ def prepare(
     if (parts := np.ceil(grid.spacing / MAX_SPACING_MM)).max() > 1:
         fine = grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    return Scan(image, mask, missing, windowed, soft, grid)
+    return Scan(image, mask, missing, windowed, soft, grid, offset is not None)
 
 
 def _working_grid(grid: Grid) -> Grid:

@@ -35,6 +35,9 @@ def draw_batches(weights: Tensor, size: int, generator: torch.Generator) -> Iter
 def similarity(fixed: Scan, moving: Scan, mapping: Callable[[Tensor], Tensor]) -> float:
     """The correlation of vessel-scale features, away from the mask's edge, which always fits."""
     points = fixed.sample(30_000, torch.Generator().manual_seed(0), level=0.99)
+    # So does the pleura, inside a mask that holds more than the lungs.
+    if fixed.is_ct and (in_lung := fixed.is_deep_in_air(points)).sum() > 0.03 * len(points):
+        points = points[in_lung]
     mapped = mapping(points)
     seen = moving.sees(mapped)
     if seen.sum() < 100:
