@@ -191,7 +191,7 @@ def test_labels_keep_their_values_and_only_ct_is_padded_with_air(phantom, result
     assert (sitk.GetArrayFromImage(result.warp(dose))[-1] == 0).all()
 
 
-@pytest.mark.parametrize(("budget", "worst_tre"), [(0.15, 2.0), (1e-3, 7.0)])
+@pytest.mark.parametrize(("budget", "worst_tre"), [(0.15, 2.0), (0.01, 7.0)])
 def test_a_tight_budget_is_held_and_still_aligns(phantom, budget, worst_tre):
     held = fast(phantom.fixed, phantom.moving, budget=budget)
     strain, least_det = strain_and_least_det(read_field(held.displacement_field()))

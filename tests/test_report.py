@@ -21,6 +21,7 @@ from lipreg.report import pictures, planes
 from lipreg.report.charts import HEIGHT, WIDTH, chart
 from lipreg.report.pair import report_page, shown_names, verdict
 from lipreg.report.views import GRID_MM, Scene, View
+from tests.fields import voxel_centres
 
 
 @pytest.fixture(autouse=True)
@@ -46,10 +47,6 @@ class Page(HTMLParser):
 
 def decoded(url):
     return np.asarray(Image.open(BytesIO(b64decode(url.partition(",")[2]))), float)
-
-
-def voxel_centres(grid):
-    return grid.to_world(np.moveaxis(np.indices(grid.shape), 0, -1))
 
 
 def views_of(result):
@@ -80,7 +77,7 @@ def test_the_page_is_offline_and_has_the_verdict_first(result, phantom, tmp_path
 
     errors = np.linalg.norm(result.to_moving(phantom.fixed_points) - phantom.moving_points, axis=1)
     assert f"{errors.mean():.2f} mm" in page.text
-    assert re.search(r"no\. (\d+)", page.text)[1] == str(errors.argmax() + 1)
+    assert re.search(r"<td>no\. (\d+)</td>", html)[1] == str(errors.argmax() + 1)
     paths = [(path.get("class", ""), path["d"]) for path in page.all("path")]
     assert [d.count("M") for kind, d in paths if kind == "dots"] == [len(errors)]
     steps = [d.count(",") for kind, d in paths if kind.startswith("line")]

@@ -68,9 +68,9 @@ class Scan:
         return Sampler(mask[None], grid)(points)[:, 0]
 
     def is_deep_in_air(self, points: Tensor) -> Tensor:
-        """Whether the image is dark at, and for 6 mm round, each of (N, 3) points."""
+        """Whether the image is dark at, and for 9 mm round, each of (N, 3) points."""
         image, _, grid = self._coarse
-        lookup, steps = Sampler(image[None], grid), 6 * torch.eye(3, device=points.device)
+        lookup, steps = Sampler(image[None], grid), 9 * torch.eye(3, device=points.device)
         around = [lookup(points + step) for step in (0, *steps, *-steps)]
         return torch.cat(around, 1).amax(1) < 0.5
 

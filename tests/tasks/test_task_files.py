@@ -102,5 +102,5 @@ def test_foreign_and_newer_fields_are_refused(tmp_path, picture, monkeypatch):
 
 def test_a_missing_extra_names_its_install_command(tmp_path, picture, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    with pytest.raises(LipregError, match=r"pip install 'lipreg\[tasks\]'"):
+    with pytest.raises(LipregError, match=r"pip install '\.\[tasks\]'"):
         write_picture(tmp_path / "a.png", picture)

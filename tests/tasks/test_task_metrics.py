@@ -35,5 +35,5 @@ def test_lpips_is_handed_rgb_in_the_unit_range(picture, monkeypatch):
     grey = picture[..., 0]
     assert compare(grey + 25.5, grey, lpips=True)["lpips"] == pytest.approx(0.1)
     monkeypatch.setitem(sys.modules, "lpips", None)
-    with pytest.raises(LipregError, match=r"lipreg\[lpips\]"):
+    with pytest.raises(LipregError, match=r"\.\[lpips\]"):
         compare(grey, grey, lpips=True)
