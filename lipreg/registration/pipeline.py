@@ -14,7 +14,7 @@ from lipreg.registration.sampling import as_tensor, world_points
 from lipreg.registration.similarity import similarity
 
 # Unrelated lungs stay below this, and one patient's lie well above: see docs/method.md.
-MIN_SIMILARITY = 0.45
+MIN_SIMILARITY = 0.4
 # The field is fitted inside the mask, so the budget is taken from outside it first.
 MASK_WEIGHT = 30.0
 
