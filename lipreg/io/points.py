@@ -136,13 +136,20 @@ def _place(
         )
     points = _to_lps(landmarks.values, grid, units)
     outside = ~grid.contains(points)
-    if outside.any() and not allow_outside:
+    if outside.any() and not (allow_outside or _just_out_of_view(points, grid, outside)):
         raise InputError(
             f"{label}: {outside.sum()} of {len(points)} points lie outside the image as "
             f"{_MEANINGS[units]}, first point {outside.argmax() + 1}; "
             + _likely_cause(landmarks, grid, outside)
         )
     return points
+
+
+def _just_out_of_view(points: np.ndarray, grid: Grid, outside: np.ndarray) -> bool:
+    """Whether a stray few lie near the image, as when the scan stops short of a lung's tip."""
+    index = grid.to_index(points)
+    gaps = (index - index.clip(0, np.array(grid.shape) - 1)) * grid.spacing
+    return bool(outside.mean() <= 0.01 and np.linalg.norm(gaps, axis=1).max() <= 20)
 
 
 def _to_lps(values: np.ndarray, grid: Grid, units: str) -> np.ndarray:

@@ -92,7 +92,7 @@ class Scan:
         grid = coarsened(source, blur_mm)
         image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
         weight = mask.square_()
-        weight = weight.square_().add_(0.002) if blur_mm < FINE_BLUR_MM else weight.add_(0.1)
+        weight = weight.square_().add_(0.05) if blur_mm < FINE_BLUR_MM else weight.add_(0.1)
         # The local statistics are smooth, so they are computed on fewer voxels.
         reach = 2 * blur_mm
         sparse = coarsened(grid, reach)

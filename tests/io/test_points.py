@@ -131,3 +131,14 @@ def test_round_trip(name, tmp_path):
 def test_written_table_is_plain(tmp_path):
     write_points(tmp_path / "a.csv", POINTS)
     assert (tmp_path / "a.csv").read_text() == "x,y,z\n-25.5,10.0,-92.5\n-10.0,-5.0,-60.0\n"
+
+
+def test_a_stray_few_may_lie_just_out_of_view():
+    points = GRID.to_world(np.zeros((200, 3)))
+    points[0] = GRID.to_world([-10 / GRID.spacing[0], 0, 0])
+    np.testing.assert_array_equal(read_points(points, GRID), points)
+    with pytest.raises(InputError, match="1 of 50 points"):
+        read_points(points[:50], GRID)
+    points[0] = GRID.to_world([-30 / GRID.spacing[0], 0, 0])
+    with pytest.raises(InputError, match="1 of 200 points"):
+        read_points(points, GRID)

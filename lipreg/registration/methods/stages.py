@@ -92,7 +92,7 @@ def _add_stage(
     blur_mm = max(stage.blur_mm, round(0.4 * voxel_mm, 1))
     # Coarse stages follow the lung's outline too. Fine ones keep to the vessels inside it.
     is_fine = blur_mm < FINE_BLUR_MM
-    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=0.7 if is_fine else 0.2)
+    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=0.4 if is_fine else 0.2)
     # Earlier stages are frozen, so the lattice stands in for them all.
     start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
     centre = start.mean(0)
