@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from lipreg.errors import InputError
 from lipreg.geometry import Grid
 from lipreg.io.images import read_volume
 from lipreg.io.points import read_point_pairs, read_points, write_points
