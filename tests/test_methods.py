@@ -45,6 +45,7 @@ def test_baselines_descend(phantom, options):
     result = attempt(phantom, **options)
     (losses,) = result.losses
     assert losses[-1] < losses[0]
+    assert result.summary["tre"] < 2 * result.summary["tre_before"]
     assert result.summary["method"] == options["method"]
 
 

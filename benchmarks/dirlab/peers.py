@@ -43,6 +43,7 @@ def elastix(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
     recipe["Metric"] = ["AdvancedNormalizedCorrelation"]
     recipe["MaximumNumberOfIterations"] = ["500"]
     recipe["ImageSampler"] = ["RandomSparseMask"]
+    recipe["ErodeMask"] = ["false"]  # or the coarse levels keep little of the lungs
     recipe["WriteResultImage"] = ["false"]
     settings.AddParameterMap(recipe)
     method = itk.ElastixRegistrationMethod.New(to_itk(fixed), to_itk(_shifted(moving, -shift)))

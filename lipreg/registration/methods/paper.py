@@ -35,13 +35,16 @@ class NormalisedPair:
         self.wanted = _sampler(fixed.source, device)(self.pool)
         self.lookup = _sampler(moving.source, device)
 
-    def dissimilarity(self, network: Mapping) -> tuple[Tensor, Tensor]:
-        """1 - NCC at random lung points, and those points' coordinates."""
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """Random lung points, as indices into the pool and as coordinates."""
         picks = torch.randint(len(self.pool), (POINTS,), generator=self.problem.generator)
         picks = picks.sort().values.to(self.pool.device)
-        points = self.pool[picks]
-        coordinates = (points - self.centre) @ self.to_unit
-        found = self.lookup(points + self.shift + network(coordinates) @ self.to_mm)
+        return picks, (self.pool[picks] - self.centre) @ self.to_unit
+
+    def dissimilarity(self, network: Mapping) -> tuple[Tensor, Tensor]:
+        """1 - NCC at random lung points, and those points' coordinates."""
+        picks, coordinates = self.draw()
+        found = self.lookup(self.pool[picks] + self.shift + network(coordinates) @ self.to_mm)
         return 1 - correlation(found, self.wanted[picks]), coordinates
 
     def tabulate(self, network: Mapping) -> Volume:

@@ -78,6 +78,9 @@ def _fit_literally(kind: Network, problem: Problem, design: dict[str, Any], step
     network = LipschitzNetwork(3, 3, fourier=fourier, generator=problem.generator, **design)
     network.to(problem.device)
     pair = paper.NormalisedPair(problem)
+    # Orthogonal layers cannot start at zero, and their offset would be out of the loss's reach.
+    with torch.no_grad():
+        network[-1].get_parameter("bias").sub_(network(pair.draw()[1]).mean(0))
     losses = train(
         network,
         lambda _: pair.dissimilarity(network)[0],

@@ -22,7 +22,7 @@ WIDTH = 64
 FREQUENCY_LIMIT_MM = 70.0
 NEIGHBOUR_BLUR_MM = 8.0
 
-Quality = Literal["fast", "default", "best"]
+Quality = Literal["fast", "default"]
 
 
 class Stage(NamedTuple):
@@ -41,16 +41,6 @@ SCHEDULES: dict[Quality, list[Stage]] = {
         Stage(1.9, 20, 150, 1024),
         Stage(1.2, 26, 150, 2048),
         Stage(1.2, 36, 150, 2048),
-    ],
-    "best": [
-        Stage(8, 4, 150, 1024),
-        Stage(5, 8, 250, 2048),
-        Stage(3, 12, 300, 2048),
-        Stage(3, 16, 300, 2048),
-        Stage(1.9, 20, 300, 4096),
-        Stage(1.2, 28, 300, 4096),
-        Stage(1.2, 36, 300, 4096),
-        Stage(1.2, 45, 300, 4096),
     ],
 }
 
