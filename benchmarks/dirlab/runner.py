@@ -55,7 +55,7 @@ def run(
                 found = workers[variant.method].submit(measure, *job).result()
                 outcome = "TRE {tre:.3f} mm in {seconds:.1f} s".format(**found)
             except Exception as error:  # one crash must not end hours of other runs
-                outcome = f"error: {error}"
+                outcome = "error: " + " ".join(str(error).split())
                 found = {"status": outcome}
                 workers.pop(variant.method).shutdown()
             print(*key, outcome, sep="  ", flush=True)

@@ -78,9 +78,7 @@ def _fit_literally(kind: Network, problem: Problem, design: dict[str, Any], step
     network = LipschitzNetwork(3, 3, fourier=fourier, generator=problem.generator, **design)
     network.to(problem.device)
     pair = paper.NormalisedPair(problem)
-    # Orthogonal layers cannot start at zero, and their offset would be out of the loss's reach.
-    with torch.no_grad():
-        network[-1].get_parameter("bias").sub_(network(pair.draw()[1]).mean(0))
+    _start_at_rest(network, pair.draw()[1])
     losses = train(
         network,
         lambda _: pair.dissimilarity(network)[0],
@@ -90,3 +88,18 @@ def _fit_literally(kind: Network, problem: Problem, design: dict[str, Any], step
         progress=problem.label(f"lipschitz-{kind}"),
     )
     return Fit(pair.tabulate(network), [losses], [lipschitz_bound(network)])
+
+
+@torch.no_grad()
+def _start_at_rest(network: LipschitzNetwork, coordinates: Tensor) -> None:
+    """Make the first displacement small, as raw intensities guide a fit only over a few mm.
+
+    An orthogonal output layer cannot be zero, so it is turned away from the features instead.
+    """
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias"):
+            parameter.zero_()
+    features = network[:-1](coordinates)
+    strongest = torch.linalg.eigh(features.T @ features).eigenvectors[:, -192:]
+    weight = network[-1].get_parameter("weight")
+    weight.sub_(weight @ strongest @ strongest.T)
