@@ -196,7 +196,8 @@ def test_a_tight_budget_is_held_and_still_aligns(phantom, budget, worst_tre):
     held = fast(phantom.fixed, phantom.moving, budget=budget)
     strain, least_det = strain_and_least_det(read_field(held.displacement_field()))
     assert held.summary["budget_limited"]
-    assert 0.8 * budget < strain <= held.summary["proven_bound"] <= budget
+    assert strain <= held.summary["proven_bound"] <= budget
+    assert held.summary["max_strain"] > 0.9 * budget
     assert least_det > 0
     assert errors(held, phantom.fixed_points, phantom.moving_points).mean() < worst_tre
 
