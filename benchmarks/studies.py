@@ -1,12 +1,9 @@
 """Measurements beyond one pair's TRE: python -m benchmarks.studies STUDY FOLDER..."""
 
 import argparse
-import resource
-import subprocess
 import sys
 from itertools import permutations
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
@@ -79,20 +76,7 @@ def unrelated(folders: list[Path]) -> None:
         print(first.name, second.name, "{similarity_after:.2f} {status}".format(**result.summary))
 
 
-def command(folders: list[Path]) -> None:
-    """The whole `lipreg register` command, with its own masks and every output."""
-    for folder in folders:
-        images = [folder / "fixed.nii.gz", folder / "moving.nii.gz"]
-        with TemporaryDirectory() as output:
-            began = perf_counter()
-            line = [sys.executable, "-m", "lipreg", "register", *map(str, images), "-o", output]
-            subprocess.run(line, check=True, capture_output=True)
-            seconds = perf_counter() - began
-        kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        print(f"{folder.name}: {seconds:.1f} s; peak memory so far {kilobytes * 1024 / 1e9:.2f} GB")
-
-
-STUDIES = {study.__name__: study for study in (phases, body, volumes, unrelated, command)}
+STUDIES = {study.__name__: study for study in (phases, body, volumes, unrelated)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -14,11 +14,12 @@ from lipreg.io.fields import read_field
 from lipreg.io.images import ImageLike, read_volume
 from lipreg.io.paths import suffix_of
 from lipreg.io.points import PointsLike, read_point_pairs, read_points
+from lipreg.nn import full_precision
 from lipreg.registration.certificate import peaks
 from lipreg.registration.deformation import Deformation, rows_of, slabs
 from lipreg.registration.metrics import dense_determinant, landmark_errors, volume_change
 from lipreg.registration.resample import check_overlap, mask_on, resample
-from lipreg.registration.sampling import as_tensor
+from lipreg.registration.sampling import CPU, as_tensor
 from lipreg.result import Result, load
 
 # Stands in for an image that was not given: every point in mm lies inside.
@@ -61,7 +62,7 @@ def evaluate(
         if not region.any():
             raise InputError("the mask is empty, or lies outside the field")
     figures: dict[str, Any] = {}
-    with torch.autocast("cpu", enabled=False):
+    with full_precision(CPU):
         if fixed_points is not None and moving_points is not None:
             points = {"fixed": fixed_points, "moving": moving_points}
             figures |= _landmark_figures(deformation.lattice, grid, images, points, point_units)
@@ -75,7 +76,7 @@ def evaluate(
             "max_strain": strain,
             "fold_free": squeeze < 1,
             "folded_voxels": 0 if squeeze < 1 else _folded_voxels(deformation, grid),
-            **volume_change(dense_determinant(deformation, grid).array, region),
+            **volume_change(as_tensor(dense_determinant(deformation, grid).array), region),
         }
 
 
@@ -180,8 +181,7 @@ def _folded_voxels(deformation: Deformation, grid: Grid) -> int:
     handedness = float(np.sign(np.linalg.det(grid.affine)))
     count = 0
     for rows in slabs(grid):
-        u = deformation.on(rows_of(grid, slice(rows.start, rows.stop + 1))).movedim(-1, 0)
-        u = u.contiguous()
+        u = deformation.on(rows_of(grid, slice(rows.start, rows.stop + 1)))
         ahead = u[:, 1:, :-1, :-1], u[:, :-1, 1:, :-1], u[:, :-1, :-1, 1:]
         a, b, c = (
             (node - u[:, :-1, :-1, :-1]).add_(edge.view(3, 1, 1, 1))

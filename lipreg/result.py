@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import SimpleITK as sitk
-import torch
 from numpy.typing import ArrayLike
 
 from lipreg.errors import InputError, RegistrationError, check_choice
@@ -135,8 +134,7 @@ class Result:
 
     def jacobian_determinant(self) -> sitk.Image:
         """det J on the fixed grid: the volume in the moving image of a unit of fixed tissue."""
-        with torch.autocast("cpu", enabled=False):
-            return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
+        return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""

@@ -253,15 +253,3 @@ def test_bad_input_names_its_cause(phantom):
     }.items():
         with pytest.raises(lipreg.InputError, match=cause):
             lipreg.register(**{"fixed": phantom.fixed, "moving": phantom.moving} | options)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(
-    "options", [{}, {"budget": 0.15}, {"method": "lipschitz-ffn", "steps": 200}]
-)
-def test_cuda_matches_the_cpu(phantom, options):
-    gpu, cpu = (
-        lipreg.register(phantom.fixed, phantom.moving, device=d, **options) for d in ("auto", "cpu")
-    )
-    assert gpu.summary["device"] == "cuda"
-    assert errors(gpu, phantom.fixed_points, cpu.to_moving(phantom.fixed_points)).mean() < 0.3

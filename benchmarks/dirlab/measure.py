@@ -94,7 +94,7 @@ def _load(case: Case, own_masks: bool) -> tuple[Pair, list[Volume]]:
 
 def _eroded_folding(deformation: Deformation, mask: Volume) -> float:
     det, box = boxed_determinant(deformation, mask.grid)
-    return float(np.mean(det[binary_erosion(mask.array[box], iterations=3)] <= 0))
+    return float(np.mean(det.numpy()[binary_erosion(mask.array[box], iterations=3)] <= 0))
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def plain_numbers(array: np.ndarray, label: str) -> np.ndarray:
         kind = "complex" if array.dtype.kind == "c" else "colour or non-numeric"
         raise InputError(f"{label} has {kind} voxels; real numbers are needed")
     if array.dtype.kind == "b":
-        return array.astype(np.uint8)
+        return array.view(np.uint8)
     if array.dtype.kind == "f":
         return array.astype(np.float32 if array.itemsize <= 4 else np.float64, copy=False)
     return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -6,7 +6,7 @@ from lipreg.nn.component import Component
 from lipreg.nn.embeddings import FourierFeatures, PositionalEncoding, RandomFourierFeatures
 from lipreg.nn.layers import SLL, BjorckLinear, ProjectedLinear, SpectralLinear
 from lipreg.nn.networks import ACTIVATIONS, LAYERS, Activation, Layer, LipschitzNetwork
-from lipreg.nn.training import choose_device, fitting, train
+from lipreg.nn.training import choose_device, fitting, full_precision, train
 
 __all__ = [
     "ACTIVATIONS",
@@ -33,6 +33,7 @@ __all__ = [
     "component_bounds",
     "empirical_constant",
     "fitting",
+    "full_precision",
     "jacobian",
     "lipschitz_bound",
     "train",

@@ -80,9 +80,8 @@ class ProjectedLinear(ConstrainedLinear):
         weight = _tall(self.weight)
         gram = weight.T @ weight
         if len(gram) <= 8:
-            # A thin layer must be free to shrink, so its singular values are only clamped.
-            squares, axes = torch.linalg.eigh(gram)
-            weight.copy_(weight @ ((axes * squares.clamp(min=1).rsqrt()) @ axes.T))
+            # A thin layer must be free to shrink, so it is only scaled into Gershgorin's bound.
+            weight.mul_(gram.abs_().sum(1).clamp_(min=1).rsqrt_())
         else:
             # One Björck step maps singular values in [0, √3] into [0, 1].
             scale = (3 / torch.linalg.matrix_norm(gram, torch.inf)).clamp(max=1)

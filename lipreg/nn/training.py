@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
-from tqdm.auto import trange
+from tqdm.auto import tqdm
 
 from lipreg.errors import InputError
 from lipreg.nn.layers import ProjectedLinear
+from lipreg.nn.replay import replay
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -24,19 +27,28 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 @contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Undo a caller's autocast and TF32, which would round 300 mm to the nearest quarter."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    products = backend.matmul
+    precision, products.fp32_precision = products.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        products.fp32_precision = precision
+
+
+@contextmanager
 def fitting(device: torch.device) -> Iterator[None]:
-    """Undo a caller's inference mode, `no_grad` and autocast, under which no fit can run."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-    ):
+    """Undo a caller's inference mode, `no_grad` and reduced precision."""
+    with torch.inference_mode(False), torch.enable_grad(), full_precision(device):
         yield
 
 
 def train(
     network: nn.Module,
-    loss: Callable[[int], Tensor],
+    loss: Callable[[Any], Tensor],
     *,
     steps: int,
     learning_rate: float,
@@ -44,6 +56,7 @@ def train(
     betas: tuple[float, float] = (0.9, 0.999),
     decay: bool = True,
     amsgrad: bool = False,
+    batches: Tensor | None = None,
     progress: str | None = None,
 ) -> list[float]:
     """Minimise `loss(step)` by Adam, and return the loss of each step.
@@ -51,6 +64,9 @@ def train(
     Biases learn `bias_rate` times as fast as weights. With `decay`, the rate warms up over the
     first twentieth of the steps and then falls to zero along a cosine. `progress` labels a
     progress bar.
+
+    Given `batches`, the loss gets `batches[step]` instead of the step. It must then be made of
+    tensor operations alone, since on CUDA it is recorded once and replayed.
     """
     if steps < 1:
         raise InputError(f"steps must be at least 1, not {steps}")
@@ -63,23 +79,37 @@ def train(
     # which takes half as long as a whole registration.
     mean, square, ceiling = rates.new_zeros(3, len(rates))
     projected = [module for module in network.modules() if isinstance(module, ProjectedLinear)]
-    losses = []
-    for step in trange(steps, desc=progress, leave=False) if progress else range(steps):
-        value = loss(step)
-        losses.append(value.detach())
+
+    def update(batch: Any, factors: Tensor) -> Tensor:
+        value = loss(batch)
         gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
         with torch.no_grad():
             gradient = torch.cat([part.flatten() for part in gradients])
             mean.lerp_(gradient, 1 - betas[0])
             square.lerp_(gradient.square_(), 1 - betas[1])
             spread = torch.maximum(ceiling, square, out=ceiling) if amsgrad else square
-            update = mean * rates / (spread / (1 - betas[1] ** (step + 1))).sqrt_().add_(1e-8)
-            factor = (_schedule(step, steps) if decay else 1.0) / (1 - betas[0] ** (step + 1))
-            for parameter, part in zip(parameters, update.split_with_sizes(sizes), strict=True):
-                parameter.sub_(part.view_as(parameter), alpha=factor)
+            change = (mean * rates).mul_(factors[0]) / (spread * factors[1]).sqrt_().add_(1e-8)
+            for parameter, part in zip(parameters, change.split_with_sizes(sizes), strict=True):
+                parameter.sub_(part.view_as(parameter))
         for layer in projected:
             layer.project()
-    return torch.stack(losses).tolist()
+        return value.detach()
+
+    # The schedule, and Adam's corrections for starting from zero.
+    factors = rates.new_tensor(
+        [
+            (
+                (_schedule(n, steps) if decay else 1) / (1 - betas[0] ** (n + 1)),
+                1 / (1 - betas[1] ** (n + 1)),
+            )
+            for n in range(steps)
+        ]
+    )
+    calls = zip(range(steps) if batches is None else batches, factors, strict=True)
+    losses = (replay if batches is not None and batches.is_cuda else starmap)(update, calls)
+    return torch.stack(
+        list(tqdm(losses, progress, steps, leave=False) if progress else losses)
+    ).tolist()
 
 
 def _schedule(step: int, steps: int) -> float:

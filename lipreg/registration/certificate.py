@@ -55,8 +55,10 @@ def peaks(field: Volume, least_squeeze: float = 0.9) -> tuple[float, float]:
 
 
 def rounding_strain(field: Volume, voxel_mm: float) -> float:
-    """The most that rounding the field to float32, on voxels of this size, can add to a strain."""
-    return 16 * float(np.finfo(np.float32).eps * np.abs(field.array).max()) / voxel_mm
+    """The most that interpolating the field in float32, on such voxels, can add to a strain."""
+    components = field.array.reshape(-1, 3).T.copy()
+    size, spread = np.abs(components).max(), np.ptp(components, axis=1).max()
+    return float(np.finfo(np.float32).eps * (4 * size + 32 * spread)) / voxel_mm
 
 
 def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> Volume:
@@ -68,9 +70,8 @@ def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> 
     # Twice the allowance: once for rounding the lattice, and once for rounding the voxels.
     rounding = 2 * rounding_strain(field, voxel_mm)
     max_strain, max_squeeze = budget - rounding, MAX_SQUEEZE - rounding
-    centre = np.average(field.array.reshape(-1, 3), 0, weights.ravel()).astype(np.float32)
     if min(max_strain, max_squeeze) <= 0:
-        return Volume(np.broadcast_to(centre, field.array.shape).copy(), field.grid)
+        return _shrunk(field, weights, np.inf)
 
     def excess(candidate: Volume) -> float:
         largest, tightest = peaks(candidate, max_squeeze)
@@ -87,9 +88,13 @@ def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> 
         if min(coarse.grid.shape) > 1:
             relaxed = _relax(coarse, weights[box], load, min(max_strain, max_squeeze))
             change = Deformation(Volume(relaxed - coarse.array, coarse.grid))
-            field = Volume(field.array + change.on(field.grid).numpy(), field.grid)
+            field = Volume(field.array + change.dense(field.grid).array, field.grid)
+    return _shrunk(field, weights, max(excess(field), 1.0))
+
+
+def _shrunk(field: Volume, weights: np.ndarray, factor: float) -> Volume:
     centre = np.average(field.array.reshape(-1, 3), 0, weights.ravel()).astype(np.float32)
-    return Volume(centre + (field.array - centre) / np.float32(max(excess(field), 1.0)), field.grid)
+    return Volume(centre + (field.array - centre) / np.float32(factor), field.grid)
 
 
 class _Cells:

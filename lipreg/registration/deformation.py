@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 
 from lipreg.geometry import Grid, Volume
-from lipreg.registration.sampling import Sampler, as_tensor, world_points
+from lipreg.nn import full_precision
+from lipreg.registration.filters import separable
+from lipreg.registration.sampling import (
+    CPU,
+    Sampler,
+    as_tensor,
+    chunk_size,
+    slab_size,
+    world_points,
+)
 
 INVERSE_TOLERANCE_MM = 1e-4
 INVERSE_SPACING_MM = 2.5
-SLAB_VOXELS = 2**19
 
 
 def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
@@ -23,9 +31,9 @@ def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
     return grid.subgrid((0, 0, 0), stride, cells + 1)
 
 
-def slabs(grid: Grid, voxels: int = SLAB_VOXELS) -> Iterator[slice]:
+def slabs(grid: Grid, device: torch.device = CPU) -> Iterator[slice]:
     """Runs of whole slices, so that work on a large grid needs little memory."""
-    step = max(voxels // (grid.shape[1] * grid.shape[2]), 1)
+    step = max(slab_size(device) // (grid.shape[1] * grid.shape[2]), 1)
     for start in range(0, grid.shape[0], step):
         yield slice(start, min(start + step, grid.shape[0]))
 
@@ -56,7 +64,7 @@ class Deformation:
         self, points: np.ndarray, tolerance_mm: float = INVERSE_TOLERANCE_MM
     ) -> tuple[np.ndarray, np.ndarray]:
         """The points that map to (N, 3) `points`, and by how many mm each misses."""
-        targets = as_tensor(points, dtype=np.float64).split(SLAB_VOXELS // 8)
+        targets = as_tensor(points, dtype=np.float64).split(16 * chunk_size(CPU))
         found, misses = zip(*(self._solve(part, tolerance_mm) for part in targets), strict=True)
         return torch.cat(found).numpy(), torch.cat(misses).numpy()
 
@@ -71,12 +79,12 @@ class Deformation:
             misses[rows] = miss.reshape(points.shape[:3])
         return Deformation(Volume(vectors, nodes)), misses.ravel()
 
-    def on(self, grid: Grid) -> Tensor:
-        """u as (*grid.shape, 3) float32."""
+    def on(self, grid: Grid, device: torch.device = CPU) -> Tensor:
+        """u as (3, *grid.shape) float32."""
         lattice = self.lattice.grid
         if np.abs(grid.direction - lattice.direction).max() > 1e-5:
-            points = world_points(grid).view(-1, 3).double()
-            return self._displacement(points).float().contiguous().view(*grid.shape, 3)
+            values = self._displacement(world_points(grid).view(-1, 3).double())
+            return values.T.to(device, torch.float32).contiguous().view(3, *grid.shape)
         start = lattice.to_index(grid.affine[:3, 3])
         step = grid.spacing / lattice.spacing
         positions = [
@@ -84,27 +92,23 @@ class Deformation:
             for axis, n in enumerate(grid.shape)
         ]
         # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
-        box = tuple(slice(int(p[0]), int(np.ceil(p[-1])) + 1) for p in positions)
-        values = torch.from_numpy(np.array(self.lattice.array[box], np.float32, order="C"))
-        # The last and largest pass then copies whole rows.
-        for axis in (0, 2, 1):
-            position = positions[axis] - box[axis].start
-            if np.array_equal(position, np.arange(values.shape[axis])):
-                continue
-            below = torch.from_numpy(position.astype(np.int64))
-            above = (below + 1).clamp(max=values.shape[axis] - 1)
-            weight = as_tensor(position % 1).view(-1, *[1] * (3 - axis))
-            values = values.index_select(axis, below).lerp_(
-                values.index_select(axis, above), weight
-            )
-        return values
+        nodes = [np.arange(int(p[0]), np.ceil(p[-1]) + 1, dtype=int) for p in positions]
+        reached = self.lattice.array[tuple(slice(n[0], n[-1] + 1) for n in nodes)]
+        values = as_tensor(np.moveaxis(reached, -1, 0).copy(), device)
+        if all(map(np.array_equal, positions, nodes)):
+            return values
+        hats = [(1 - abs(p[:, None] - n)).clip(0) for p, n in zip(positions, nodes, strict=True)]
+        # Apart from the rest, a large shift adds no rounding.
+        shift = values[:, :1, :1, :1]
+        with full_precision(device):
+            return separable(values - shift, [as_tensor(h, device) for h in hats]).add_(shift)
 
     def dense(self, grid: Grid) -> Volume:
-        """`on` for a grid of any size."""
-        array = np.empty((*grid.shape, 3), np.float32)
+        """u on a grid of any size. In memory it lies by component, as in NIfTI and MONAI."""
+        array = np.empty((3, *grid.shape), np.float32)
         for rows in slabs(grid):
-            array[rows] = self.on(rows_of(grid, rows)).numpy()
-        return Volume(array, grid)
+            torch.from_numpy(array[:, rows]).copy_(self.on(rows_of(grid, rows)))
+        return Volume(np.moveaxis(array, 0, -1), grid)
 
     def _forward(self, points: Tensor) -> Tensor:
         return points + self._displacement(points)

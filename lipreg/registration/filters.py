@@ -1,15 +1,17 @@
 """Gaussian blur and a change of resolution in one pass, as banded matrix products."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lipreg.geometry import Grid
-from lipreg.registration.sampling import as_tensor
+from lipreg.registration.sampling import as_tensor, empty
 
-_BLOCK = 32
+# Outputs of one product. A CPU gains by skipping a band's zeros, and a GPU by fewer launches.
+_BLOCKS = {"cpu": 32, "cuda": 1024}
 
 
 def coarsened(grid: Grid, spacing_mm: float) -> Grid:
@@ -36,28 +38,55 @@ def upsample(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
     return _filter(values, kernels).view(onto.shape)
 
 
+def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
+    """Cubic interpolation of (channels, *grid.shape) values, which leaves an affine field so."""
+    matrices = map(_catmull_rom, grid.shape, onto.shape)
+    return separable(field, [as_tensor(matrix, field.device) for matrix in matrices])
+
+
+def smoothers(grid: Grid, sigma: float, device: torch.device) -> list[Tensor]:
+    """Matrices for `separable` that blur by `sigma` voxels."""
+    kernels = (_gaussian(size, size, sigma) for size in grid.shape)
+    return [as_tensor(kernel / kernel.sum(1, keepdims=True), device) for kernel in kernels]
+
+
+def separable(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """A (new, old) matrix applied along each spatial axis of small (channels, a, b, c) values."""
+    a, b, c = matrices
+    return b @ (a @ values.flatten(2)).unflatten(2, values.shape[2:]) @ c.T
+
+
 def _filter(values: Tensor, kernels: Iterable[np.ndarray]) -> Tensor:
     """Apply a (new, old) matrix of weights along each axis."""
+    size = _BLOCKS[values.device.type]
     for kernel in kernels:
         new, old = kernel.shape
         matrix = as_tensor(kernel.T / kernel.sum(1), values.device)
         # Each product consumes the first axis and appends its replacement.
         lines = values.reshape(old, -1).T
-        values = values.new_empty(len(lines), new)
-        for start in range(0, new, _BLOCK):
-            block = slice(start, start + _BLOCK)
+        values = empty((len(lines), new), values.device)
+        for start in range(0, new, size):
+            block = slice(start, start + size)
             reached = np.flatnonzero(kernel[block].any(0))
             band = slice(reached[0], reached[-1] + 1)
             torch.mm(lines[:, band], matrix[band, block], out=values[:, block])
     return values
 
 
+@lru_cache(64)
 def _gaussian(old: int, new: int, sigma: float) -> np.ndarray:
     """Weights for a `sigma` in samples. One too narrow to sample becomes linear interpolation."""
     distance = _distances(old, new)
     if sigma < 0.5:
         return (1 + sigma**2 / 2 - distance).clip(0)
     return np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 3 * sigma + 0.5)
+
+
+def _catmull_rom(old: int, new: int) -> np.ndarray:
+    d = np.abs(np.arange(-1, old + 1) - np.linspace(0, old - 1, new)[:, None]).clip(max=2)
+    weights = np.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, (1 - d) * (2 - d) ** 2 / 2)
+    # The samples past each end continue the line through the last two.
+    return weights @ np.pad(np.eye(old), ((1, 1), (0, 0)), "reflect", reflect_type="odd")
 
 
 def _distances(old: int, new: int) -> np.ndarray:

@@ -38,7 +38,7 @@ def solve(
     strain, squeeze = certificate.peaks(lattice)
     rounding = certificate.rounding_strain(lattice, voxel_mm) if strain else 0.0
     deformation = Deformation(lattice.oriented(grid.direction))
-    det, box = boxed_determinant(deformation, grid)
+    det, box = boxed_determinant(deformation, grid, problem.device)
     failed = not matched >= MIN_SIMILARITY
     figures = {
         "status": "failed" if failed else "ok",

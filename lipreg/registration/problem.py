@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.geometry import Grid, Volume
 from lipreg.registration.deformation import Deformation, lattice_grid
-from lipreg.registration.sampling import world_points
-from lipreg.registration.scan import MARGIN_MM, Scan
+from lipreg.registration.sampling import chunk_size, world_points
+from lipreg.registration.scan import Scan
 
 # Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
 UNIT_MM = 100.0
@@ -34,8 +34,7 @@ class Problem:
 
     def lattice(self, spacing_mm: float = LATTICE_MM) -> Grid:
         """Voxels of the fixed image, about `spacing_mm` apart, over the region and a margin."""
-        region = self.fixed.region.oriented()
-        return lattice_grid(region.grid.crop(bounding_box(region, MARGIN_MM)), spacing_mm)
+        return lattice_grid(self.fixed.box, spacing_mm)
 
     def tabulate(
         self, displacement: Callable[[Tensor], Tensor], spacing_mm: float = LATTICE_MM
@@ -58,4 +57,4 @@ class Fit:
 @torch.no_grad()
 def in_chunks(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """`function` of many points, few enough at a time for the activations to stay in cache."""
-    return torch.cat([function(chunk) for chunk in points.split(2**20 if points.is_cuda else 4096)])
+    return torch.cat([function(chunk) for chunk in points.split(chunk_size(points.device))])

@@ -1,15 +1,16 @@
 """Images pulled through a deformation."""
 
 import numpy as np
-import torch
 
 from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume
+from lipreg.nn import full_precision
 from lipreg.registration.deformation import Deformation, rows_of, slabs
 from lipreg.registration.hounsfield import hounsfield_offset
-from lipreg.registration.sampling import Sampler, as_tensor, world_points
+from lipreg.registration.sampling import CPU, Sampler, as_tensor, world_points
 
 
+@full_precision(CPU)
 def resample(
     image: Volume,
     grid: Grid,
@@ -36,15 +37,14 @@ def resample(
     for rows in slabs(grid):
         points = world_points(rows_of(indices, rows)).view(-1, 3)
         if deformation is not None:
-            points.addmm_(deformation.on(rows_of(grid, rows)).view(-1, 3), mm_to_index)
+            points.addmm_(deformation.on(rows_of(grid, rows)).flatten(1).T, mm_to_index)
         a, b, c = points.T.contiguous().add_(0.5).floor_().numpy()
         outside = (a < 0) | (a >= shape[0]) | (b < 0) | (b >= shape[1]) | (c < 0) | (c >= shape[2])
         if labels:
             nearest = tuple(axis.astype(np.intp) for axis in (a, b, c))
             values = voxels[np.ravel_multi_index(nearest, shape, mode="clip")]
         else:
-            with torch.autocast("cpu", enabled=False):
-                values = sampler(points).numpy().ravel()
+            values = sampler(points).numpy().ravel()
         if fill is not None:
             values[outside] = fill
         result[rows] = values.reshape(-1, *grid.shape[1:])

@@ -7,12 +7,31 @@ from torch.nn.functional import grid_sample
 
 from lipreg.geometry import Grid
 
+CPU = torch.device("cpu")
+
 
 def as_tensor(
     array: np.ndarray, device: torch.device | str = "cpu", dtype: type = np.float32
 ) -> Tensor:
     """A tensor of an array with any type and strides. It may share the array's memory."""
     return torch.from_numpy(np.require(array, dtype, ["C", "W"])).to(device)
+
+
+def empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Float32 memory. NumPy's comes in huge pages, which are several times faster to fill."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, device=device)
+
+
+def chunk_size(device: torch.device) -> int:
+    """How many points to take at once: enough to fill a GPU, or to stay in a CPU's cache."""
+    return 2**20 if device.type == "cuda" else 2**12
+
+
+def slab_size(device: torch.device) -> int:
+    """The same for voxels, each of which needs less memory."""
+    return 2**24 if device.type == "cuda" else 2**19
 
 
 def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.registration.airways import with_airways
 from lipreg.registration.filters import blur, coarsened, upsample
 from lipreg.registration.hounsfield import hounsfield_offset, padding
 from lipreg.registration.sampling import Sampler, as_tensor
@@ -19,25 +20,29 @@ MARGIN_MM = 12.0
 MIN_VOXELS_PER_AXIS = 4
 MIN_MASK_ML = 50  # less can be made to match anything
 MAX_BOX_LITRES = 600  # a whole adult needs about 400
-# Finer voxels cost time and add nothing that the finest stage could use.
-MIN_VOXEL_MM3 = 2.0
+# Finer voxels cost time and add nothing that the finest features could use.
+FINEST_SPACING_MM, FINEST_BLUR_MM = 1.5, 1.0
 # Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
 MAX_SPACING_MM = 3.2
-# Contrast well below this part of the window, about 50 HU, counts as noise.
-NOISE_FLOOR = 0.05
-# Below this blur, features show the vessels alone. Above it, the mask's outline counts too.
-FINE_BLUR_MM = 2.0
+# Contrast well below this part of the window, about 100 HU, counts as noise.
+NOISE_FLOOR = 0.1
 # All but the finest features come from one smaller copy of the image.
-COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.25
+COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.5
+# Local statistics reach this many times the blur, and give this weight to what is not masked.
+REACH, OUTSIDE_WEIGHT = 1.6, 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """`image`, in [0, 1], and `mask`, soft, lie on `grid`: a box round the region to be fitted."""
+    """`image`, in [0, 1], and `mask`, soft, lie on `grid`.
+
+    It spans `box`: the source's voxels round the region to be fitted, in axial order.
+    """
 
     source: Volume
     region: Volume
     missing: Volume | None
+    box: Grid
     image: Tensor
     mask: Tensor
     grid: Grid
@@ -56,16 +61,16 @@ class Scan:
 
     def sees(self, points: Tensor) -> Tensor:
         """Whether the scan has data at each of (N, 3) points."""
-        array = points.cpu().numpy()
-        seen = self.source.grid.contains(array)
-        if self.missing is not None:
-            seen[seen] = ~_nearest(self.missing, array[seen])
-        return torch.from_numpy(seen).to(points.device)
+        matrix, shape, missing = self._view
+        voxels = torch.addmm(matrix[3], points, matrix[:3]).add_(0.5).floor_()
+        seen = ((voxels >= 0) & (voxels < shape)).all(1)
+        if missing is not None:
+            seen &= ~missing[(voxels * seen[:, None]).long().unbind(1)]
+        return seen
 
     def coverage(self, points: Tensor) -> Tensor:
         """The mask at (N, 3) points, blurred a little."""
-        _, mask, grid = self._coarse
-        return Sampler(mask[None], grid)(points)[:, 0]
+        return self._coverage(points)[:, 0]
 
     def is_deep_in_air(self, points: Tensor) -> Tensor:
         """Whether the image is dark at, and for 9 mm round, each of (N, 3) points."""
@@ -77,28 +82,29 @@ class Scan:
     def sample(self, count: int, generator: torch.Generator, *, level: float = 0.5) -> Tensor:
         """About `count` random points in view where `coverage` is above `level`, by address."""
         _, mask, grid = self._coarse
-        voxels = (mask >= min(level, 0.99 * float(mask.max()))).nonzero().cpu()
-        picks = (torch.arange(count) + torch.rand(count, generator=generator)) * len(voxels) / count
-        indices = voxels[picks.long().clamp(max=len(voxels) - 1)]
-        jitter = torch.rand(count, 3, generator=generator) - 0.5
-        points = as_tensor(grid.to_world((indices + jitter).numpy()), mask.device)
+        voxels = (mask >= min(level, 0.99 * float(mask.max()))).nonzero()
+        random = torch.rand(count, 4, generator=generator).to(mask.device)
+        picks = (torch.arange(count, device=mask.device) + random[:, 3]) * len(voxels) / count
+        indices = voxels[picks.long().clamp(max=len(voxels) - 1)] + random[:, :3] - 0.5
+        matrix = as_tensor(grid.affine[:3].T, mask.device)
+        points = torch.addmm(matrix[3], indices, matrix[:3])
         return points[self.sees(points)]
 
     def _normalised(self, blur_mm: float) -> Sampler:
-        image, mask, source, sigma = self.image, self.mask, self.grid, blur_mm
-        if blur_mm >= FINE_BLUR_MM:
-            image, mask, source = self._coarse
-            sigma = math.sqrt(blur_mm**2 - COARSE_BLUR_MM**2)
-        grid = coarsened(source, blur_mm)
-        image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
-        weight = mask.square_()
-        weight = weight.square_().add_(0.05) if blur_mm < FINE_BLUR_MM else weight.add_(0.1)
+        image, mask, grid, given_mm = self.image, self.mask, self.grid, FINEST_BLUR_MM
+        if blur_mm >= COARSE_BLUR_MM:
+            (image, mask, grid), given_mm = self._coarse, COARSE_BLUR_MM
+        if blur_mm > given_mm:
+            source, grid = grid, coarsened(grid, blur_mm)
+            sigma = math.sqrt(blur_mm**2 - given_mm**2)
+            image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
+        weight = mask.square().add_(OUTSIDE_WEIGHT)
         # The local statistics are smooth, so they are computed on fewer voxels.
-        reach = 2 * blur_mm
-        sparse = coarsened(grid, reach)
+        reach = REACH * blur_mm
+        sparse = coarsened(grid, 1.5 * reach)
         total = blur(weight, grid, reach, sparse)
         mean = blur(image * weight, grid, reach, sparse) / total
-        detail = image.sub_(blur(mean, sparse, 0.0, grid)).mul_(weight)
+        detail = blur(-mean, sparse, 0.0, grid).add_(image).mul_(weight)
         variance = blur(detail.square(), grid, reach, sparse) / total
         gain = blur((variance + NOISE_FLOOR**2).rsqrt(), sparse, 0.0, grid)
         return Sampler(detail.mul_(gain)[None], grid)
@@ -106,8 +112,24 @@ class Scan:
     @cached_property
     def _coarse(self) -> tuple[Tensor, Tensor, Grid]:
         grid = coarsened(self.grid, COARSE_SPACING_MM)
-        image, mask = (blur(v, self.grid, COARSE_BLUR_MM, grid) for v in (self.image, self.mask))
+        sigma = math.sqrt(COARSE_BLUR_MM**2 - FINEST_BLUR_MM**2)
+        image, mask = (blur(values, self.grid, sigma, grid) for values in (self.image, self.mask))
         return image, mask, grid
+
+    @cached_property
+    def _coverage(self) -> Sampler:
+        _, mask, grid = self._coarse
+        return Sampler(mask[None], grid)
+
+    @cached_property
+    def _view(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The matrix from LPS mm to the source's voxels, its shape, and its missing voxels."""
+        grid, device = self.source.grid, self.image.device
+        return (
+            as_tensor(np.linalg.inv(grid.affine)[:3].T, device),
+            as_tensor(np.array(grid.shape), device),
+            as_tensor(self.missing.array, device, bool) if self.missing else None,
+        )
 
 
 def prepare(
@@ -126,8 +148,11 @@ def prepare(
         if not mask.array.any():
             raise InputError(f"the {name} mask covers only padding, where the image has no data")
     # One orientation for all, so that flipped or permuted files give the very same fit.
-    box = bounding_box(mask.oriented(), MARGIN_MM)
-    values, inside = image.oriented().crop(box), mask.oriented().array[box]
+    values, fitted = image.oriented(), mask.oriented()
+    if offset is not None:
+        fitted = with_airways(values, fitted, offset)
+    box = bounding_box(fitted, MARGIN_MM)
+    values, inside = values.crop(box), fitted.array[box]
     if (millilitres := np.count_nonzero(inside) * values.grid.voxel_volume / 1e3) < MIN_MASK_ML:
         raise InputError(
             f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
@@ -144,27 +169,15 @@ def prepare(
         low, high = window[0] + offset, window[1] + offset
     windowed = torch.from_numpy(values.array.astype(np.float32, order="C")).to(device)
     windowed.clamp_(low, high).sub_(low).div_(high - low)
-    grid = _working_grid(values.grid)
-    sigma = np.sqrt((grid.spacing**2 - values.grid.spacing**2).clip(0)) / 2
+    grid = coarsened(values.grid, FINEST_SPACING_MM)
     windowed, soft = (
-        part if grid.shape == inside.shape else blur(part, values.grid, sigma, grid)
+        blur(part, values.grid, FINEST_BLUR_MM, grid)
         for part in (windowed, as_tensor(inside, device))
     )
     if (parts := np.ceil(grid.spacing / MAX_SPACING_MM)).max() > 1:
         fine = grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    return Scan(image, mask, missing, windowed, soft, grid, offset is not None)
-
-
-def _working_grid(grid: Grid) -> Grid:
-    """`grid`, with its finest axes coarsened until a voxel holds `MIN_VOXEL_MM3`."""
-    _, middle, thick = np.sort(grid.spacing)
-    limits = (
-        MIN_VOXEL_MM3 / (middle * thick),
-        (MIN_VOXEL_MM3 / thick) ** 0.5,
-        MIN_VOXEL_MM3 ** (1 / 3),
-    )
-    return coarsened(grid, min(limits))
+    return Scan(image, mask, missing, values.grid, windowed, soft, grid, offset is not None)
 
 
 def _quantile_window(values: np.ndarray, name: str) -> tuple[float, float]:
@@ -173,7 +186,3 @@ def _quantile_window(values: np.ndarray, name: str) -> tuple[float, float]:
         if high > low:
             return float(low), float(high)
     raise InputError(f"the {name} image is constant inside its mask, so there is nothing to align")
-
-
-def _nearest(volume: Volume, points: np.ndarray) -> np.ndarray:
-    return volume.array[tuple(np.floor(volume.grid.to_index(points) + 0.5).astype(int).T)]

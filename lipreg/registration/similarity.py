@@ -1,6 +1,6 @@
 """How well two scans agree: the loss that the fits minimise, and the score that judges them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,15 +21,12 @@ def correlation(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum() / (a.norm() * b.norm()).clamp(min=1e-12)
 
 
-def draw_batches(weights: Tensor, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """Endless batches of sorted indices, stratified, each index as likely as its weight."""
-    edges = weights.double().cumsum(0).cpu()
-    stratum = max(2 * len(weights) // size, 1)
-    quantiles = (torch.arange(stratum * size).double() + 0.5) * (edges[-1] / (stratum * size))
-    table = torch.searchsorted(edges, quantiles).clamp(max=len(weights) - 1).view(size, stratum)
-    while True:
-        picks = torch.randint(stratum, (size, 64), generator=generator)
-        yield from table.gather(1, picks).T.contiguous().to(weights.device)
+def draw_batches(weights: Tensor, steps: int, size: int, generator: torch.Generator) -> Tensor:
+    """(steps, size) sorted indices, stratified, each index as likely as its weight."""
+    edges = weights.double().cpu().cumsum(0).to(weights.device)  # a GPU's order of adding varies
+    offsets = torch.rand(steps, size, generator=generator).to(edges)
+    quantiles = (offsets + torch.arange(size, device=edges.device)) * (edges[-1] / size)
+    return torch.searchsorted(edges, quantiles).clamp(max=len(weights) - 1)
 
 
 def similarity(fixed: Scan, moving: Scan, mapping: Callable[[Tensor], Tensor]) -> float:

@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate
 
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import train
-from lipreg.registration.filters import blur
+from lipreg.registration.filters import blur, separable
 from lipreg.registration.problem import Fit, Problem
 from lipreg.registration.sampling import Sampler, as_tensor, world_points
 
@@ -54,7 +54,7 @@ class _Velocity(nn.Module):
 
     def forward(self, positions: Tensor) -> Tensor:
         coarse = self.layers(interpolate(positions[None], self.halved)).view(3, *self.quarter)
-        return _separable(coarse, self.smoothers)
+        return separable(coarse, [matrix.to(coarse.device) for matrix in self.smoothers])
 
 
 def fit_nodeo(
@@ -121,15 +121,9 @@ def _box(size: int, width: int) -> Tensor:
     return near / near.sum(1, keepdim=True)
 
 
-def _separable(values: Tensor, matrices: list[Tensor]) -> Tensor:
-    """One matrix applied along each spatial axis of (channels, a, b, c) values."""
-    a, b, c = (matrix.to(values.device) for matrix in matrices)
-    return b @ (a @ values.flatten(2)).unflatten(2, values.shape[2:]) @ c.T
-
-
 def _local_ncc(a: Tensor, b: Tensor, windows: list[Tensor]) -> Tensor:
     """The mean squared correlation in the windows."""
-    mean_a, mean_b, aa, bb, ab = _separable(torch.stack([a, b, a * a, b * b, a * b]), windows)
+    mean_a, mean_b, aa, bb, ab = separable(torch.stack([a, b, a * a, b * b, a * b]), windows)
     variances = (aa - mean_a**2).relu() * (bb - mean_b**2).relu()
     return ((ab - mean_a * mean_b).square() / (variances + 1e-8)).mean()
 

@@ -50,13 +50,13 @@ def _fit_in_mm(kind: Network, problem: Problem, design: dict[str, Any], steps: i
     # Only a shift goes before the network, so that its bound is the whole field's.
     scale, shift = prealign(fixed, moving, generator)
     shift = shift + (scale - 1) * centre
-    batches = draw_batches(moving.sees(pool + shift), POINTS, generator)
+    batches = draw_batches(moving.sees(pool + shift), max(steps, 0), POINTS, generator)
 
     def displacement(points: Tensor) -> Tensor:
         return shift + UNIT_MM * network((points - centre) / UNIT_MM)
 
     def loss(step: int) -> Tensor:
-        blur, points = BLURS_MM[step * len(BLURS_MM) // steps], pool[next(batches)]
+        blur, points = BLURS_MM[step * len(BLURS_MM) // steps], pool[batches[step]]
         found = moving.features(blur)(points + displacement(points))
         return mismatch(found - fixed.features(blur)(points))
 

@@ -1,4 +1,4 @@
-"""The default method: small Lipschitz networks, each a diffeomorphism, composed coarse to fine."""
+"""The default method: small Lipschitz networks find the motion, and Gauss-Newton sharpens it."""
 
 from typing import Literal, NamedTuple
 
@@ -7,22 +7,23 @@ from torch import Tensor
 
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import LipschitzNetwork, lipschitz_bound, train
-from lipreg.registration.filters import blur
+from lipreg.registration.filters import coarsened, resize
 from lipreg.registration.methods.designs import Network, displacement_network
 from lipreg.registration.prealign import prealign
 from lipreg.registration.problem import UNIT_MM, Fit, Problem, in_chunks
+from lipreg.registration.refinement import Level, refine
 from lipreg.registration.sampling import Sampler, world_points
-from lipreg.registration.scan import FINE_BLUR_MM
 from lipreg.registration.similarity import draw_batches, mismatch
 
-# Below 1, so that x + u(x) is invertible whatever the weights. Nearer 1 fits more noise.
+# Below 1, so that x + u(x) is invertible whatever the weights.
 STAGE_BOUND = 0.8
 WIDTH = 64
 # A stage's frequency times the voxel size, past which it would fit aliasing.
 FREQUENCY_LIMIT_MM = 70.0
-NEIGHBOUR_BLUR_MM = 8.0
+LEARNING_RATE = 0.02
+NODES_MM = 8.0  # between the points that the networks move
 
-Quality = Literal["fast", "default"]
+Quality = Literal["fast", "default", "best"]
 
 
 class Stage(NamedTuple):
@@ -32,44 +33,62 @@ class Stage(NamedTuple):
     points: int
 
 
-SCHEDULES: dict[Quality, list[Stage]] = {
-    "fast": [Stage(6, 6, 60, 512), Stage(3, 14, 80, 512), Stage(1.5, 28, 80, 1024)],
-    "default": [
-        Stage(8, 4, 80, 512),
-        Stage(5, 8, 120, 1024),
-        Stage(3, 14, 150, 1024),
-        Stage(1.9, 20, 150, 1024),
-        Stage(1.2, 26, 150, 2048),
-        Stage(1.2, 36, 150, 2048),
-    ],
+SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
+    "fast": (
+        [Stage(8, 4, 50, 512), Stage(5, 8, 60, 512), Stage(3, 14, 60, 512)],
+        [Level(2, 12, 4, 60), Level(1, 9, 2, 40)],
+    ),
+    "default": (
+        [Stage(8, 4, 80, 512), Stage(5, 8, 120, 1024), Stage(3, 14, 150, 1024)],
+        [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 11)],
+    ),
+    "best": (
+        [
+            Stage(8, 4, 80, 1024),
+            Stage(5, 8, 150, 1024),
+            Stage(3, 14, 150, 2048),
+            Stage(2, 22, 200, 2048),
+        ],
+        [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 4, 5)],
+    ),
 }
 
 
 def fit_stages(problem: Problem, *, quality: Quality = "default", network: Network = "ffn") -> Fit:
-    stages, grid = SCHEDULES[quality], problem.lattice()
+    (stages, levels), lattice = SCHEDULES[quality], problem.lattice()
+    fixed, moving = problem.fixed, problem.moving
+    grid = coarsened(lattice, NODES_MM)
     nodes = world_points(grid, problem.device).view(-1, 3)
     if problem.start is None:
-        scale, shift = prealign(problem.fixed, problem.moving, problem.generator)
+        scale, shift = prealign(fixed, moving, problem.generator)
         mapped = nodes * scale + shift
     else:
-        # A neighbouring phase gives the coarse motion. Its detail would be partly its own noise.
-        parts = problem.start.on(grid).to(problem.device).unbind(-1)
-        smooth = [blur(part, grid, NEIGHBOUR_BLUR_MM, grid) for part in parts]
-        mapped = nodes + torch.stack(smooth, -1).view(-1, 3)
-        stages = _after_a_neighbour(stages)
+        # A neighbouring phase gives the coarse motion, so the last network is enough.
+        mapped, stages = nodes + problem.start.on(grid, problem.device).flatten(1).T, stages[-1:]
     losses, bounds = [], []
     for number, stage in enumerate(stages, 1):
         label = problem.label(f"stage {number}/{len(stages)}")
         mapped, stage_losses, bound = _add_stage(problem, mapped, grid, stage, network, label)
         losses.append(stage_losses)
         bounds.append(bound)
-    return Fit(Volume((mapped - nodes).view(*grid.shape, 3).cpu().numpy(), grid), losses, bounds)
+    field = (mapped - nodes).T.reshape(3, *grid.shape)
+    for level in levels:
+        source, grid = grid, coarsened(lattice, level.spacing_mm)
+        level = _for_voxels(level, _voxel_mm(problem))
+        field, level_losses = refine(fixed, moving, resize(field, source, grid), grid, level)
+        losses.append(level_losses)
+    vectors = resize(field, grid, lattice).movedim(0, -1).contiguous()
+    return Fit(Volume(vectors.cpu().numpy(), lattice), losses, bounds)
 
 
-def _after_a_neighbour(stages: list[Stage]) -> list[Stage]:
-    """A middle stage and the two finest, cut short."""
-    kept = sorted({len(stages) // 3, len(stages) - 2, len(stages) - 1})
-    return [stages[index]._replace(steps=stages[index].steps * 3 // 5) for index in kept]
+def _for_voxels(level: Level, voxel_mm: float) -> Level:
+    """Coarse voxels hold less detail, and fewer facts to set against bending."""
+    blur_mm = max(level.blur_mm, round(0.4 * voxel_mm, 1))
+    return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * (blur_mm / level.blur_mm) ** 2)
+
+
+def _voxel_mm(problem: Problem) -> float:
+    return max(scan.source.grid.voxel_volume for scan in (problem.fixed, problem.moving)) ** (1 / 3)
 
 
 def _add_stage(
@@ -77,34 +96,30 @@ def _add_stage(
 ) -> tuple[Tensor, list[float], float]:
     """Fit one stage after those that took the lattice's nodes to `mapped`, and move them on."""
     fixed, moving, generator = problem.fixed, problem.moving, problem.generator
-    voxel_mm = max(scan.source.grid.voxel_volume for scan in (fixed, moving)) ** (1 / 3)
-    frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / voxel_mm)
-    blur_mm = max(stage.blur_mm, round(0.4 * voxel_mm, 1))
-    # Coarse stages follow the lung's outline too. Fine ones keep to the vessels inside it.
-    is_fine = blur_mm < FINE_BLUR_MM
-    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=0.4 if is_fine else 0.2)
+    frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / _voxel_mm(problem))
+    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=0.2)
     # Earlier stages are frozen, so the lattice stands in for them all.
     start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
     centre = start.mean(0)
-    wanted, lookup = fixed.features(blur_mm)(pool), moving.features(blur_mm)
+    wanted, lookup = fixed.features(stage.blur_mm)(pool), moving.features(stage.blur_mm)
     # Points are drawn where either image has structure, as flat tissue gives no gradient.
     structure = (wanted.abs() + lookup(start).abs())[:, 0]
-    weights = structure + 0.3 if is_fine else (structure + 0.05).clamp(max=0.6)
-    batches = draw_batches(weights * moving.sees(start), stage.points, generator)
+    weights = (structure + 0.05).clamp(max=0.6) * moving.sees(start)
     table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
     network = _identity_network(kind, frequency, generator).to(problem.device)
 
-    def loss(_: int) -> Tensor:
-        inputs, points, values = table.index_select(0, next(batches)).split_with_sizes((3, 3, 1), 1)
+    def loss(batch: Tensor) -> Tensor:
+        inputs, points, values = table.index_select(0, batch).split_with_sizes((3, 3, 1), 1)
         return mismatch(lookup(torch.add(points, network(inputs), alpha=UNIT_MM)) - values)
 
     losses = train(
         network,
         loss,
         steps=stage.steps,
-        learning_rate=1.5e-2 if blur_mm >= 3 else 8e-3,
+        learning_rate=LEARNING_RATE,
         bias_rate=15 / frequency,
         betas=(0.9, 0.99),
+        batches=draw_batches(weights, stage.steps, stage.points, generator),
         progress=label,
     )
     moved = mapped + UNIT_MM * in_chunks(network, (mapped - centre) / UNIT_MM)

@@ -1,0 +1,108 @@
+"""How fast a registration is: python -m benchmarks.speed STUDY PAIR_FOLDER... [--device cuda]"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import lipreg
+from benchmarks.dirlab.cases import SIDES, PairFolder
+from benchmarks.timing import command, seconds
+from lipreg.geometry import Volume
+from lipreg.io.images import write_volume
+from lipreg.registration.bending import Bending
+from lipreg.registration.lungs import find_lungs
+from lipreg.registration.methods import stages
+from lipreg.registration.resample import resample
+
+
+def fit(folder: Path, device: str) -> None:
+    """Finding both masks, and `register` with them: its first call, and the median of five more."""
+    (fixed, moving), _, points = PairFolder(folder.name, folder).read()
+    began = perf_counter()
+    given: dict[str, Any] = {"fixed_mask": find_lungs(fixed), "moving_mask": find_lungs(moving)}
+    finding = perf_counter() - began
+    given |= {"fixed_points": points[0], "moving_points": points[1], "device": device}
+    first, *later = (lipreg.register(fixed, moving, **given).summary for _ in range(6))
+    print(
+        f"{folder.name}: masks {finding:.2f} s, first {first['seconds']:.2f} s, "
+        f"warm {median(run['seconds'] for run in later):.3f} s, TRE {first['tre']:.3f} mm"
+    )
+
+
+def loops(folder: Path, device: str) -> None:
+    """The matrix products of the two inner loops over their whole time, beside the machine's."""
+    square = torch.randn(2048, 2048, device=device)
+    peak = 2 * 2048**3 / min(seconds(lambda: (square @ square)[0, 0].item()) for _ in range(10))
+    print(f"a large float32 product: {peak / 1e9:.0f} GFLOP/s")
+    (fixed, moving), _, _ = PairFolder(folder.name, folder).read()
+    run = partial(lipreg.register, fixed, moving, device=device)
+    for name, owner, attribute in (("networks", stages, "train"), ("solver", Bending, "step")):
+        operations, _ = _spent(run, owner, attribute, counting=True)
+        _, elapsed = _spent(run, owner, attribute, counting=False)
+        rate = operations / elapsed
+        print(f"{name}: {elapsed:.2f} s at {rate / 1e9:.0f} GFLOP/s, or {rate / peak:.0%}")
+
+
+def _spent(run: Any, owner: Any, attribute: str, *, counting: bool) -> tuple[int, float]:
+    """The operations and the seconds that `run` spends inside one function."""
+    function, operations, elapsed = getattr(owner, attribute), [], []
+
+    def watched(*arguments: Any, **options: Any) -> Any:
+        began = perf_counter()
+        if counting:
+            with FlopCounterMode(display=False) as counter:
+                result = function(*arguments, **options)
+            operations.append(counter.get_total_flops())
+        else:
+            result = function(*arguments, **options)
+        elapsed.append(perf_counter() - began)
+        return result
+
+    with patch.object(owner, attribute, watched):
+        run()
+    return sum(operations), sum(elapsed)
+
+
+def whole(folder: Path, device: str) -> None:
+    """`lipreg register`, with start-up, reading, its own masks and every output."""
+    with TemporaryDirectory() as output:
+        images = (folder / f"{side}.nii.gz" for side in SIDES)
+        elapsed, peak = command("register", *images, "--device", device, "-o", output)
+    print(f"{folder.name}: {elapsed:.1f} s, {peak:.2f} GB")
+
+
+def scaling(folder: Path, device: str) -> None:
+    """`whole`, on the pair resampled to 512×512×130 and to ten times the slices."""
+    images = PairFolder(folder.name, folder).read().images
+    for slices in (130, 1300):
+        shape = np.array([slices, 512, 512])
+        with TemporaryDirectory() as scratch:
+            copy = Path(scratch, f"512×512×{slices}")
+            for side, image in zip(SIDES, images, strict=True):
+                step = (np.array(image.grid.shape) - 1) / (shape - 1)
+                dense = resample(image, image.grid.subgrid((0, 0, 0), step, shape), fill=None)
+                write_volume(copy / f"{side}.nii.gz", Volume(dense.array.astype("i2"), dense.grid))
+            whole(copy, device)
+
+
+STUDIES = {study.__name__: study for study in (fit, loops, whole, scaling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    for pair in arguments.folders:
+        STUDIES[arguments.study](pair, arguments.device)
+    if arguments.device != "cpu":
+        print("on", torch.cuda.get_device_name(arguments.device))

@@ -1,0 +1,41 @@
+"""The trachea and main bronchi. Lung masks leave them out, but they move with the lungs."""
+
+import numpy as np
+from scipy import ndimage
+
+from lipreg.geometry import Box, Volume, bounding_box
+
+LUMEN_HU = -700.0
+STEP_MM = 2.5
+ABOVE_APEX_MM = 40.0
+LARGEST_ML = 150.0
+
+
+def with_airways(image: Volume, mask: Volume, offset: float) -> Volume:
+    """`mask`, and the small pocket of gas that passes between its apices, if there is one.
+
+    Both volumes are in axial order.
+    """
+    slices, rows, columns = bounding_box(mask)
+    spacing = mask.grid.spacing
+    steps = np.maximum(STEP_MM / spacing + 0.499, 1).astype(int)
+    upwards = slice(slices.start, slices.stop + round(ABOVE_APEX_MM / spacing[0]))
+    box: Box = (upwards, rows, columns)
+    sparse = tuple(slice(None, None, step) for step in steps)
+    gas = (image.array[box][sparse] < LUMEN_HU + offset) > mask.array[box][sparse]
+    labels, _ = ndimage.label(gas)
+    apex, third = (slices.stop - 1 - slices.start) // steps[0], gas.shape[2] // 3
+    # Room air, and a lung that the mask leaves out, reach the sides of the box.
+    sides = np.concatenate([labels[:, [0, -1]], labels[:, :, [0, -1]]], axis=None)
+    between = np.setdiff1d(labels[apex, :, third : 2 * third], np.append(sides, 0))
+    millilitres = np.bincount(labels[gas]) * (steps * spacing).prod() / 1000
+    candidates = [label for label in between if 3 < millilitres[label] < LARGEST_ML]
+    if not candidates:
+        return mask
+    lumen = np.argwhere(labels == max(candidates, key=millilitres.__getitem__)) * steps
+    joined = mask.array.copy()
+    # Each sample stands for the voxels round it, and a little of the wall.
+    for shift in np.ndindex(*(2 * steps + 1)):
+        voxels = (lumen + shift - steps).clip(0, np.array(joined[box].shape) - 1)
+        joined[box][tuple(voxels.T)] = True
+    return Volume(joined, mask.grid)

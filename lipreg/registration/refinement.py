@@ -1,0 +1,100 @@
+"""Gauss-Newton steps on a lattice: they use every voxel, where a network sees random batches."""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.geometry import Grid
+from lipreg.registration.bending import Bending
+from lipreg.registration.sampling import Sampler, as_tensor, chunk_size, world_points
+from lipreg.registration.scan import Scan
+
+# The weight of bending, in mm², for each unit of the residuals' variance.
+RIGIDITY = 750.0
+LEAST_VARIANCE = 0.005
+_CORNERS = np.array(list(product((0, 1), repeat=3)))
+
+
+class Level(NamedTuple):
+    blur_mm: float
+    spacing_mm: float  # of the lattice
+    steps: int
+    point_mm3: float  # one point is compared in each such volume
+    rigidity: float = 1.0
+
+
+def refine(
+    fixed: Scan, moving: Scan, field: Tensor, grid: Grid, level: Level
+) -> tuple[Tensor, list[float]]:
+    """A better (3, *grid.shape) displacement `field`, and the mismatch before each step."""
+    cells = _Cells(fixed, grid, level.point_mm3)
+    nodes = world_points(grid, field.device).movedim(-1, 0).contiguous()
+    bending = Bending(grid, fixed.coverage(nodes.flatten(1).T).view(1, *grid.shape))
+    lookup, mapped = moving.features(level.blur_mm), nodes + field
+    targets = []
+    for corners in cells.chunks:
+        points = cells.spread(nodes, corners)
+        seen = fixed.sees(points) & moving.sees(cells.spread(mapped, corners))
+        counted = (seen & (fixed.coverage(points) > 0.4)).float()
+        targets.append((counted, *_with_slopes(fixed.features(level.blur_mm), points)))
+    count = torch.stack([counted.sum() for counted, _, _ in targets]).sum().clamp(min=1)
+
+    losses = []
+    for _ in range(level.steps):
+        sums = field.new_zeros(12, field[0].numel())
+        loss = squares = field.new_zeros(())
+        for corners, (counted, wanted, fixed_slopes) in zip(cells.chunks, targets, strict=True):
+            found, moving_slopes = _with_slopes(lookup, cells.spread(mapped, corners))
+            # Each image's slope carries its own noise, so their mean is the better guide.
+            slopes = moving_slopes.lerp_(fixed_slopes, 0.5)
+            residuals = (found - wanted) * counted
+            costs = (residuals.square() + 1).sqrt()
+            weighted = slopes * (counted / costs)
+            cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
+            loss, squares = loss + costs @ counted, squares + residuals @ residuals
+        gradient, hessian = sums.view(4, 3, *grid.shape).split((1, 3))
+        # The worse the images agree, the less they are trusted.
+        weight = RIGIDITY * level.rigidity * (squares / count + LEAST_VARIANCE)
+        field = field + bending.step(field, gradient[0], hessian, weight)
+        mapped = nodes + field
+        losses.append(loss / count)
+    return field, torch.stack(losses).tolist()
+
+
+class _Cells:
+    """The cells of a grid that reach into a scan's mask, with the same points in each."""
+
+    def __init__(self, scan: Scan, grid: Grid, point_mm3: float) -> None:
+        device = scan.image.device
+        centres = world_points(grid.subgrid((0.5,) * 3, 1, np.array(grid.shape) - 1), device)
+        inside = (scan.coverage(centres.view(-1, 3)) > 0.1).view(centres.shape[:3])
+        strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
+        firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1, keepdim=True)
+        corners = firsts + as_tensor(_CORNERS @ strides, device, np.int64)
+        # No two points share a coordinate: rows of them would favour shifts by whole voxels.
+        count = max(round(grid.voxel_volume / point_mm3), 8)
+        places = (np.arange(count)[:, None] + 0.5) * (1 / count, 0.754878, 0.569840) % 1
+        self.weights = as_tensor(np.where(_CORNERS[:, None], places, 1 - places).prod(2), device)
+        self.chunks = corners.split(max(8 * chunk_size(device) // count, 1))
+
+    def spread(self, values: Tensor, corners: Tensor) -> Tensor:
+        """(3, *shape) values at the nodes, as (N, 3) values at the points of some cells."""
+        return (values.flatten(1)[:, corners] @ self.weights).flatten(1).T
+
+    def collect(self, sums: Tensor, values: Tensor, corners: Tensor) -> None:
+        """Share (..., N) values at the points among the (channels, nodes) `sums`."""
+        count = self.weights.shape[1]
+        shares = (self.weights / count @ values.view(-1, count).T).view(8, len(sums), -1)
+        # One corner at a time, no index repeats, and so a GPU adds in a fixed order.
+        for share, corner in zip(shares, corners.T, strict=True):
+            sums.index_add_(1, corner, share)
+
+
+def _with_slopes(sampler: Sampler, points: Tensor) -> tuple[Tensor, Tensor]:
+    """(N,) values at (N, 3) points, and their (3, N) gradients."""
+    points = points.detach().requires_grad_()
+    values = sampler(points)[:, 0]
+    return values.detach(), torch.autograd.grad(values.sum(), points)[0].T.contiguous()
