@@ -44,6 +44,7 @@ def elastix(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
     recipe["MaximumNumberOfIterations"] = ["500"]
     recipe["ImageSampler"] = ["RandomSparseMask"]
     recipe["ErodeMask"] = ["false"]  # or the coarse levels keep little of the lungs
+    recipe["GridSpacingSchedule"] = ["8", "4", "2", "1"]  # it finds more of a deep breath
     recipe["WriteResultImage"] = ["false"]
     settings.AddParameterMap(recipe)
     method = itk.ElastixRegistrationMethod.New(to_itk(fixed), to_itk(_shifted(moving, -shift)))

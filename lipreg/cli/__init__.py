@@ -1,6 +1,8 @@
 """The `lipreg` command. Each module here parses, calls and prints, and imports torch late."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in COMMAND_MODULES:
         import_module(f"lipreg.cli.{name}").add_commands(commands)
     arguments = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # or the exit spends half a second collecting torch's objects
     try:
         arguments.run(arguments)
     except (LipregError, OSError) as error:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 
 from lipreg.geometry import Grid, Volume
 from lipreg.io.itk import to_sitk
@@ -38,9 +39,13 @@ def field_of(ddf: np.ndarray, fixed: Grid, moving: Grid) -> Volume:
 
 
 def _combine(vectors: np.ndarray, matrix: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """matrix @ vector + offsets @ (k, j, i, 1) for (k, j, i, 3) vectors, a slice at a time."""
-    result = np.empty(vectors.shape, np.float32)
-    in_plane = np.moveaxis(np.indices(vectors.shape[1:3]), 0, -1) @ offsets[:, 1:3].T
-    for k, plane in enumerate(vectors):
-        result[k] = plane @ matrix.T + in_plane + (k * offsets[:, 0] + offsets[:, 3])
-    return result
+    """matrix @ vector + offsets @ (k, j, i, 1) for (k, j, i, 3) vectors, in their memory order."""
+    given = torch.from_numpy(np.require(vectors, np.float32, "W"))
+    result = torch.from_numpy(np.empty_like(vectors, np.float32))
+    k, j, i = np.indices(vectors.shape[:3], sparse=True)
+    for out, weights, row in zip(result.unbind(-1), matrix, offsets, strict=True):
+        out.copy_(torch.from_numpy(row[1] * j + row[2] * i + row[3]).float())
+        out.add_(torch.from_numpy(row[0] * k).float())
+        for component, weight in zip(given.unbind(-1), weights, strict=True):
+            out.add_(component, alpha=weight)
+    return result.numpy()

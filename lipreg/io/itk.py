@@ -32,7 +32,10 @@ def from_sitk(image: sitk.Image, label: str) -> Stored:
 def to_sitk(volume: Volume) -> sitk.Image:
     """A copy as a SimpleITK image; a trailing axis of 3 gives a vector image."""
     array, grid = plain_numbers(volume.array, "image"), volume.grid
-    image = sitk.GetImageFromArray(array, isVector=array.ndim == 4)
+    # SimpleITK is many times slower than NumPy at putting an array in order.
+    if array.ndim == 4 and not array.flags.c_contiguous:
+        array = np.stack(list(np.moveaxis(array, 3, 0)), 3, out=np.empty(array.shape, array.dtype))
+    image = sitk.GetImageFromArray(np.ascontiguousarray(array), isVector=array.ndim == 4)
     image.SetOrigin(grid.affine[:3, 3].tolist())
     image.SetSpacing(grid.spacing[::-1].tolist())
     image.SetDirection(grid.direction[:, ::-1].ravel().tolist())

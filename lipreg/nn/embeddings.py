@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from lipreg.nn.component import ROUNDING_MARGIN, Component, spectral_norm
 
@@ -17,6 +18,7 @@ class FourierFeatures(Component):
 
     frequencies: Tensor
     amplitudes: Tensor
+    leads: Tensor
 
     def __init__(
         self, frequencies: Tensor, share: float | None = None, *, amplitudes: Tensor | None = None
@@ -27,12 +29,16 @@ class FourierFeatures(Component):
         scale = 1.0 if share is None else share / natural * ROUNDING_MARGIN
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("amplitudes", amplitudes * scale)
+        leads = torch.tensor([math.pi / 2, 0]).repeat_interleave(len(frequencies)).to(frequencies)
+        self.register_buffer("leads", leads, persistent=False)
         self.outputs = 2 * len(frequencies)
 
     def forward(self, v: Tensor) -> Tensor:
+        # Cosines are sines a quarter turn ahead, so one pass makes both.
+        rates = (2 * math.pi * self.frequencies).repeat(2, 1)
         with torch.autocast(v.device.type, enabled=False):  # phases need every bit
-            phase = v @ (2 * math.pi * self.frequencies.T)
-        return (torch.stack([phase.cos(), phase.sin()], -2) * self.amplitudes).flatten(-2)
+            phase = linear(v, rates, self.leads)
+        return phase.sin().mul_(self.amplitudes.repeat(2))
 
     def bound(self) -> float:
         return _constant(self.frequencies, self.amplitudes)

@@ -70,7 +70,8 @@ class _Cells:
     def __init__(self, scan: Scan, grid: Grid, point_mm3: float) -> None:
         device = scan.image.device
         centres = world_points(grid.subgrid((0.5,) * 3, 1, np.array(grid.shape) - 1), device)
-        inside = (scan.coverage(centres.view(-1, 3)) > 0.1).view(centres.shape[:3])
+        coverage = scan.coverage(centres.view(-1, 3)).view(centres.shape[:3])
+        inside = coverage >= 0.1 * coverage.max()
         strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
         firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1, keepdim=True)
         corners = firsts + as_tensor(_CORNERS @ strides, device, np.int64)

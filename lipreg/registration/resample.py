@@ -27,7 +27,7 @@ def resample(
     to_index = np.linalg.inv(image.grid.affine)
     # Positions are array indices of `image` from here on, which float32 holds precisely.
     indices = Grid(grid.shape, to_index @ grid.affine)
-    mm_to_index = as_tensor(to_index[:3, :3].T)
+    mm_to_index = as_tensor(to_index[:3, :3])
     shape = image.grid.shape
     if labels:
         voxels = image.array.ravel()
@@ -37,8 +37,8 @@ def resample(
     for rows in slabs(grid):
         points = world_points(rows_of(indices, rows)).view(-1, 3)
         if deformation is not None:
-            points.addmm_(deformation.on(rows_of(grid, rows)).flatten(1).T, mm_to_index)
-        a, b, c = points.T.contiguous().add_(0.5).floor_().numpy()
+            points.T.addmm_(mm_to_index, deformation.on(rows_of(grid, rows)).flatten(1))
+        a, b, c = points.T.add(0.5).floor_().numpy()
         outside = (a < 0) | (a >= shape[0]) | (b < 0) | (b >= shape[1]) | (c < 0) | (c >= shape[2])
         if labels:
             nearest = tuple(axis.astype(np.intp) for axis in (a, b, c))

@@ -35,12 +35,11 @@ def slab_size(device: torch.device) -> int:
 
 
 def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:
-    """(*grid.shape, 3) float32 centres of all voxels."""
+    """(*grid.shape, 3) float32 centres of all voxels. In memory they lie by component."""
     affine = as_tensor(grid.affine[:3], device)
-    a, b, c = (
-        torch.arange(n, device=device)[:, None] * affine[:, i] for i, n in enumerate(grid.shape)
-    )
-    return (a + affine[:, 3])[:, None, None] + (b[:, None] + c)
+    a, b, c = (affine[:, [i]] * torch.arange(n, device=device) for i, n in enumerate(grid.shape))
+    planes = b[:, None, :, None] + c[:, None, None]
+    return ((a + affine[:, [3]])[:, :, None, None] + planes).movedim(0, -1)
 
 
 class Sampler:
@@ -53,12 +52,12 @@ class Sampler:
             np.linalg.inv(grid.affine)[:3] * 2 / np.maximum(np.array(grid.shape) - 1, 1)[:, None]
         )
         to_unit[:, 3] -= 1
-        matrix = as_tensor(to_unit[::-1].T, dtype=np.float64).to(values)
-        self._matrix, self._offset = matrix[:3], matrix[3]
+        matrix = as_tensor(to_unit[::-1], dtype=np.float64).to(values)
+        self._matrix, self._offset = matrix[:, :3], matrix[:, 3:]
 
     def __call__(self, points: Tensor) -> Tensor:
         """(N, 3) points to (N, channels) values."""
-        unit = torch.addmm(self._offset, points, self._matrix)
+        unit = torch.addmm(self._offset, self._matrix, points.T).T
         # On a CPU, grid_sample threads over the batch axis only.
         batches = int(np.gcd(len(points), torch.get_num_threads()))
         values = grid_sample(
