@@ -13,8 +13,10 @@ from lipreg.registration.sampling import Sampler, as_tensor, chunk_size, world_p
 from lipreg.registration.scan import Scan
 
 # The weight of bending, in mm², for each unit of the residuals' variance.
-RIGIDITY = 750.0
+RIGIDITY = 650.0
 LEAST_VARIANCE = 0.005
+# Where the mask's coverage lies between these, a point belongs to its rim.
+RIM_FROM, RIM_TO = 0.4, 0.995
 _CORNERS = np.array(list(product((0, 1), repeat=3)))
 
 
@@ -23,6 +25,7 @@ class Level(NamedTuple):
     spacing_mm: float  # of the lattice
     steps: int
     point_mm3: float  # one point is compared in each such volume
+    rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
 
 
@@ -38,9 +41,13 @@ def refine(
     for corners in cells.chunks:
         points = cells.spread(nodes, corners)
         seen = fixed.sees(points) & moving.sees(cells.spread(mapped, corners))
-        counted = (seen & (fixed.coverage(points) > 0.4)).float()
+        coverage = fixed.coverage(points)
+        counted = seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
         targets.append((counted, *_with_slopes(fixed.features(level.blur_mm), points)))
-    count = torch.stack([counted.sum() for counted, _, _ in targets]).sum().clamp(min=1)
+    weights = torch.cat([counted for counted, _, _ in targets])
+    count = weights.sum().clamp(min=1e-6)
+    # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
+    rigidity = RIGIDITY * level.rigidity * count / weights.count_nonzero().clamp(min=1)
 
     losses = []
     for _ in range(level.steps):
@@ -50,14 +57,14 @@ def refine(
             found, moving_slopes = _with_slopes(lookup, cells.spread(mapped, corners))
             # Each image's slope carries its own noise, so their mean is the better guide.
             slopes = moving_slopes.lerp_(fixed_slopes, 0.5)
-            residuals = (found - wanted) * counted
+            residuals = found - wanted
             costs = (residuals.square() + 1).sqrt()
             weighted = slopes * (counted / costs)
             cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
-            loss, squares = loss + costs @ counted, squares + residuals @ residuals
+            loss, squares = loss + costs @ counted, squares + residuals.square() @ counted
         gradient, hessian = sums.view(4, 3, *grid.shape).split((1, 3))
         # The worse the images agree, the less they are trusted.
-        weight = RIGIDITY * level.rigidity * (squares / count + LEAST_VARIANCE)
+        weight = rigidity * (squares / count + LEAST_VARIANCE)
         field = field + bending.step(field, gradient[0], hessian, weight)
         mapped = nodes + field
         losses.append(loss / count)

@@ -24,12 +24,12 @@ MAX_BOX_LITRES = 600  # a whole adult needs about 400
 FINEST_SPACING_MM, FINEST_BLUR_MM = 1.5, 1.0
 # Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
 MAX_SPACING_MM = 3.2
-# Contrast well below this part of the window, about 100 HU, counts as noise.
-NOISE_FLOOR = 0.1
+# Contrast well below this part of the window, about 160 HU, counts as noise.
+NOISE_FLOOR = 0.15
 # All but the finest features come from one smaller copy of the image.
 COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.5
 # Local statistics reach this many times the blur, and give this weight to what is not masked.
-REACH, OUTSIDE_WEIGHT = 1.6, 0.2
+REACH, OUTSIDE_WEIGHT = 1.9, 0.2
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,8 @@ WIDTH = 64
 # A stage's frequency times the voxel size, past which it would fit aliasing.
 FREQUENCY_LIMIT_MM = 70.0
 LEARNING_RATE = 0.02
+# The pleura seems to move as the lung gets denser, so in the end the vessels alone decide.
+RIM = 0.01
 NODES_MM = 8.0  # between the points that the networks move
 
 Quality = Literal["fast", "default", "best"]
@@ -40,7 +42,7 @@ SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
     ),
     "default": (
         [Stage(8, 4, 80, 512), Stage(5, 8, 120, 1024), Stage(3, 14, 150, 1024)],
-        [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 11)],
+        [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
     ),
     "best": (
         [
@@ -49,7 +51,7 @@ SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
             Stage(3, 14, 150, 2048),
             Stage(2, 22, 200, 2048),
         ],
-        [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 4, 5)],
+        [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 2, 4, RIM)],
     ),
 }
 
