@@ -159,3 +159,26 @@ def test_training_matches_torchs_adam(amsgrad):
         (theirs(x) - x).square().mean().backward()
         optimiser.step()
     torch.testing.assert_close(ours(x), theirs(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(64, 3), (3, 64), (64, 1)])
+def test_a_thin_projected_layer_is_scaled_only_when_it_must_be(shape):
+    layer = nn.ProjectedLinear(*shape)
+    for scale in (0.01, 0.2, 50):
+        layer.weight.data = scale * torch.randn(shape[::-1], generator=seeded())
+        before = layer.weight.detach().clone()
+        layer.project()
+        assert torch.equal(layer.weight, before) == (scale == 0.01)
+        assert scale == 0.01 or 0.8 < layer.bound() <= 1
+
+
+def test_batches_reach_the_loss_in_order():
+    network, seen = nn.SpectralLinear(3, 1), []
+    batches = points(12).view(4, 3, 3)
+
+    def loss(batch):
+        seen.append(batch)
+        return network(batch).mean()
+
+    nn.train(network, loss, steps=4, learning_rate=0.01, batches=batches)
+    assert torch.equal(torch.stack(seen), batches)

@@ -66,7 +66,8 @@ def test_same_run_same_result_with_no_landmarks_and_random_state_untouched(phant
 
 
 @pytest.mark.parametrize(
-    "options", [{"network": "siren", "quality": "fast"}, {"quality": "default"}]
+    "options",
+    [{"network": "siren", "quality": "fast"}, {"quality": "default"}, {"quality": "best"}],
 )
 def test_other_networks_and_schedules(phantom, options):
     other = lipreg.register(phantom.fixed, phantom.moving, **options)

@@ -5,7 +5,7 @@ from typing import Any
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "budget": {"type": float, "help": "the largest strain, in mm per mm (default: 2)"},
-    "quality": {"help": "default, or fast"},
+    "quality": {"help": "fast, default or best"},
     "region": {"help": "lungs (default), or body for the whole thorax"},
     "device": {"help": "auto (default), cpu or cuda"},
     "seed": {"type": int, "help": "default: 0"},

@@ -37,7 +37,7 @@ class Stage(NamedTuple):
 
 SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
     "fast": (
-        [Stage(8, 4, 50, 512), Stage(5, 8, 60, 512), Stage(3, 14, 60, 512)],
+        [Stage(8, 4, 70, 512), Stage(5, 8, 80, 512), Stage(3, 14, 80, 512)],
         [Level(2, 12, 4, 60), Level(1, 9, 2, 40)],
     ),
     "default": (
