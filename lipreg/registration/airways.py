@@ -35,7 +35,6 @@ def with_airways(image: Volume, mask: Volume, offset: float) -> Volume:
     lumen = np.argwhere(labels == max(candidates, key=millilitres.__getitem__)) * steps
     joined = mask.array.copy()
     # Each sample stands for the voxels round it, and a little of the wall.
-    for shift in np.ndindex(*(2 * steps + 1)):
-        voxels = (lumen + shift - steps).clip(0, np.array(joined[box].shape) - 1)
-        joined[box][tuple(voxels.T)] = True
+    for start, stop in zip((lumen - steps).clip(0), lumen + steps + 1, strict=True):
+        joined[box][tuple(map(slice, start, stop))] = True
     return Volume(joined, mask.grid)

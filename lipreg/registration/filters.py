@@ -1,4 +1,4 @@
-"""Gaussian blur and a change of resolution in one pass, as banded matrix products."""
+"""Blur and changes of resolution, as matrix products along each axis."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -57,7 +57,7 @@ def separable(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
 
 
 def _filter(values: Tensor, kernels: Iterable[np.ndarray]) -> Tensor:
-    """Apply a (new, old) matrix of weights along each axis."""
+    """`separable` for one large volume and banded weights, which it normalises."""
     size = _BLOCKS[values.device.type]
     for kernel in kernels:
         new, old = kernel.shape

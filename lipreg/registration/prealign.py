@@ -58,6 +58,12 @@ def prealign(fixed: Scan, moving: Scan, generator: torch.Generator) -> tuple[Ten
     return scale, shift
 
 
+def centroid_shift(fixed: Scan, moving: Scan, generator: torch.Generator) -> Tensor:
+    """The plain start of the paper's baselines."""
+    source, target = (scan.sample(100_000, generator).mean(0) for scan in (fixed, moving))
+    return target - source
+
+
 def _cut_axes(scan: Scan, points: Tensor) -> Tensor:
     """For each LPS axis, whether a good part of the mask ends at the edge of the view."""
     step = torch.eye(3, device=points.device) * 6

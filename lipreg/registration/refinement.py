@@ -1,4 +1,4 @@
-"""Gauss-Newton steps on a lattice: they use every voxel, where a network sees random batches."""
+"""Gauss-Newton steps on a lattice: each sees the whole mask, where a network sees a batch."""
 
 from itertools import product
 from typing import NamedTuple

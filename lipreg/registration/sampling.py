@@ -21,7 +21,7 @@ def empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Float32 memory. NumPy's comes in huge pages, which are several times faster to fill."""
     if device.type == "cpu":
         return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, device=device)
+    return torch.empty(shape, dtype=torch.float32, device=device)
 
 
 def chunk_size(device: torch.device) -> int:

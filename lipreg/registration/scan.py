@@ -36,7 +36,8 @@ REACH, OUTSIDE_WEIGHT = 1.9, 0.2
 class Scan:
     """`image`, in [0, 1], and `mask`, soft, lie on `grid`.
 
-    It spans `box`: the source's voxels round the region to be fitted, in axial order.
+    The mask is `region` and, in a CT, the trachea. The grid spans `box`: the source's voxels round
+    the mask, in axial order.
     """
 
     source: Volume

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import train
 from lipreg.registration.filters import blur, separable
+from lipreg.registration.prealign import centroid_shift
 from lipreg.registration.problem import Fit, Problem
 from lipreg.registration.sampling import Sampler, as_tensor, world_points
 
@@ -63,9 +64,7 @@ def fit_nodeo(
     fixed, moving, device = problem.fixed, problem.moving, problem.device
     grid = problem.lattice(VOXEL_MM)
     nodes = world_points(grid, device).view(-1, 3)
-    shift = moving.sample(100_000, problem.generator).mean(0) - fixed.sample(
-        100_000, problem.generator
-    ).mean(0)
+    shift = centroid_shift(fixed, moving, problem.generator)
     # Everything outside the masks is painted as chest wall.
     wanted, lookup = (
         Sampler(

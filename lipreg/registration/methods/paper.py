@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lipreg.geometry import Volume
+from lipreg.registration.prealign import centroid_shift
 from lipreg.registration.problem import Problem
 from lipreg.registration.sampling import Sampler, as_tensor
 from lipreg.registration.similarity import correlation
@@ -31,7 +32,7 @@ class NormalisedPair:
         self.to_mm = as_tensor((grid.affine[:3, :3] * half).T, device)
         self.to_unit = self.to_mm.inverse()
         self.pool = fixed.sample(1_000_000, problem.generator)
-        self.shift = moving.sample(100_000, problem.generator).mean(0) - self.pool.mean(0)
+        self.shift = centroid_shift(fixed, moving, problem.generator)
         self.wanted = _sampler(fixed.source, device)(self.pool)
         self.lookup = _sampler(moving.source, device)
 
