@@ -10,6 +10,7 @@ from lipreg.registration.sampling import as_tensor
 
 # Where the curvature, per mm, is above this, the field gives way. So lobes can shear at a fissure.
 KINK = 0.015
+MOST_YIELD = 10.0  # times softer; without a limit, a kink sharpens itself until it folds
 # Bending costs less outside the mask, so that one lung holds the other back less.
 OUTSIDE_RIGIDITY = 0.25
 SOLVER_STEPS = 12
@@ -43,7 +44,7 @@ class Bending:
         """
         curvature = self._to_nodes(self._laplacian * self._to_modes(field))
         squared = separable(curvature.square().sum(0, keepdim=True), self._neighbourhood)
-        rigidity = weight * self._rigidity / (1 + squared / KINK**2)
+        rigidity = weight * self._rigidity / (1 + squared / KINK**2).clamp(max=MOST_YIELD)
 
         def forces(from_images: Tensor, curved: Tensor) -> Tensor:
             moments = self._to_modes(curved.mul_(rigidity))
