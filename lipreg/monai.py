@@ -8,7 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
-from lipreg.errors import InputError
+from lipreg.errors import InputError, LipregError
 from lipreg.geometry import Grid, Volume
 from lipreg.io.converters import as_flow_field, as_sitk_transform, ddf_of, field_of
 from lipreg.io.extras import require
@@ -82,7 +82,16 @@ class Register(Transform):
         if torch.utils.data.get_worker_info() and options.get("device", "auto") == "auto":
             options["device"] = "cpu"
         images = _volume(fixed, "the fixed image"), _volume(moving, "the moving image")
-        return register(*images, **options)
+        try:
+            return register(*images, **options)
+        except RuntimeError as error:
+            # With a GPU present, torch bars gradients in a fork of a process that has taken any.
+            if "fork" not in str(error) or isinstance(error, LipregError):
+                raise
+            raise InputError(
+                "torch cannot fit in this forked worker: give the DataLoader "
+                'multiprocessing_context="spawn"'
+            ) from error
 
 
 class Registerd(MapTransform):

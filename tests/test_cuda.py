@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from monai.data import DataLoader, Dataset, MetaTensor
 
 import lipreg
 from lipreg import nn
 from lipreg.io.fields import read_field
+from lipreg.io.stored import ras_affine
+from lipreg.monai import Registerd
 from tests.fields import strain_and_least_det
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -68,3 +71,10 @@ def test_memory_does_not_grow_from_pair_to_pair(phantom):
         lipreg.register(phantom.fixed, phantom.moving)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] == reserved[-3]
+
+
+def test_a_forked_worker_is_told_to_spawn(phantom, result):
+    image = MetaTensor(phantom.fixed.array.T[None].copy(), ras_affine(phantom.fixed.grid))
+    dataset = Dataset([{"fixed": image, "moving": image}], Registerd(quality="fast"))
+    with pytest.raises(RuntimeError, match='multiprocessing_context="spawn"'):
+        next(iter(DataLoader(dataset, num_workers=1, multiprocessing_context="fork")))

@@ -30,4 +30,4 @@ class Component(nn.Module):
 
 def spectral_norm(matrix: Tensor) -> float:
     """The largest singular value, by a full decomposition in float64."""
-    return float(torch.linalg.matrix_norm(matrix.detach().double(), 2))
+    return float(torch.linalg.matrix_norm(matrix.detach().cpu().double(), 2))

@@ -32,7 +32,8 @@ def with_airways(image: Volume, mask: Volume, offset: float) -> Volume:
     candidates = [label for label in between if 3 < millilitres[label] < LARGEST_ML]
     if not candidates:
         return mask
-    lumen = np.argwhere(labels == max(candidates, key=millilitres.__getitem__)) * steps
+    chosen = np.flatnonzero(labels == max(candidates, key=millilitres.__getitem__))
+    lumen = np.transpose(np.unravel_index(chosen, labels.shape)) * steps
     joined = mask.array.copy()
     # Each sample stands for the voxels round it, and a little of the wall.
     for start, stop in zip((lumen - steps).clip(0), lumen + steps + 1, strict=True):

@@ -1,12 +1,10 @@
 """The bending energy of a field on a grid, and the step that trades it against the images."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lipreg.geometry import Grid
 from lipreg.registration.filters import separable, smoothers
-from lipreg.registration.sampling import as_tensor
 
 # Where the curvature, per mm, is above this, the field gives way. So lobes can shear at a fissure.
 KINK = 0.015
@@ -27,10 +25,11 @@ class Bending:
     def __init__(self, grid: Grid, inside: Tensor) -> None:
         rates, self._shapes = [], []
         for size, spacing in zip(grid.shape, grid.spacing, strict=True):
-            second = np.diff(np.eye(size), 2, axis=0) / spacing**2
-            energies, shapes = np.linalg.eigh(second.T @ second)
-            rates.append(as_tensor(np.sqrt(energies.clip(0)), inside.device))
-            self._shapes.append(as_tensor(shapes, inside.device))
+            # Not by NumPy, whose threads would spin on and slow torch's.
+            second = torch.eye(size, dtype=torch.float64).diff(2, 0) / spacing**2
+            energies, shapes = torch.linalg.eigh(second.T @ second)
+            rates.append(energies.clamp(min=0).sqrt().to(inside))
+            self._shapes.append(shapes.to(inside).contiguous())
         self._transposed = [shapes.T.contiguous() for shapes in self._shapes]
         self._laplacian = rates[0][:, None, None] + rates[1][:, None] + rates[2]
         self._neighbourhood = smoothers(grid, 2.0, inside.device)

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from lipreg.geometry import Volume
 from lipreg.registration.deformation import Deformation, slabs
-from lipreg.registration.sampling import as_tensor
+from lipreg.registration.sampling import CPU, as_tensor, chunk_size
 
 # No line element may shrink below 1 - MAX_SQUEEZE of its length.
 MAX_SQUEEZE = 0.95
@@ -35,15 +35,15 @@ def squeeze(gradients: Tensor) -> Tensor:
     return _largest_eigenvalue((gradients + gradients.transpose(0, 1)) / -2)
 
 
-def peaks(field: Volume, least_squeeze: float = 0.9) -> tuple[float, float]:
+def peaks(field: Volume, least_squeeze: float = 0.9, device: torch.device = CPU) -> tuple[float, float]:
     """The largest strain and squeeze anywhere in a (*shape, 3) trilinear field.
 
     Only a squeeze near 1 matters, so the search for it starts at `least_squeeze`.
     """
     highest = {strain: 0.0, squeeze: least_squeeze}
-    for rows in slabs(field.grid):
+    for rows in slabs(field.grid, device):
         start = min(rows.start, field.grid.shape[0] - 2)
-        cells = _Cells(field.crop((slice(start, rows.stop + 1), slice(None), slice(None))))
+        cells = _Cells(field.crop((slice(start, rows.stop + 1), slice(None), slice(None))), device)
         ceilings = cells.ceilings()
         steepest = ceilings.topk(min(int((ceilings >= 0).sum()), 512)).indices
         for measure in highest:
@@ -61,7 +61,7 @@ def rounding_strain(field: Volume, voxel_mm: float) -> float:
     return float(np.finfo(np.float32).eps * (4 * size + 32 * spread)) / voxel_mm
 
 
-def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> Volume:
+def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU) -> Volume:
     """A field near `field` that cannot fold and keeps its strain within `budget`.
 
     Cells that break a limit contract towards their mean displacement, from coarse to fine. Nodes
@@ -74,7 +74,7 @@ def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float) -> 
         return _shrunk(field, weights, np.inf)
 
     def excess(candidate: Volume) -> float:
-        largest, tightest = peaks(candidate, max_squeeze)
+        largest, tightest = peaks(candidate, max_squeeze, device)
         return max(largest / max_strain, tightest / max_squeeze)
 
     def load(gradients: Tensor) -> Tensor:
@@ -100,14 +100,14 @@ def _shrunk(field: Volume, weights: np.ndarray, factor: float) -> Volume:
 class _Cells:
     """The cells of a field, each known by the flat index of its first corner."""
 
-    def __init__(self, field: Volume) -> None:
+    def __init__(self, field: Volume, device: torch.device = CPU) -> None:
         self.grid = field.grid
-        self.spacing = as_tensor(field.grid.spacing, dtype=np.float64)
+        self.spacing = as_tensor(field.grid.spacing, device, np.float64)
         # Components along the grid's own axes, so that G is in one orthonormal frame.
-        direction = as_tensor(field.grid.direction, dtype=np.float64)
-        self.nodes = direction.T @ as_tensor(field.array, dtype=np.float64).view(-1, 3).T
+        direction = as_tensor(field.grid.direction, device, np.float64)
+        self.nodes = direction.T @ as_tensor(field.array, device, field.array.dtype.type).double().view(-1, 3).T
         _, rows, columns = field.grid.shape
-        self.corners = _CORNERS @ torch.tensor([rows * columns, columns, 1])
+        self.corners = (_CORNERS @ torch.tensor([rows * columns, columns, 1])).to(device)
 
     def ceilings(self) -> Tensor:
         """A cheap Frobenius bound on both measures, by cell. Negative where no cell starts."""
@@ -124,7 +124,7 @@ class _Cells:
     def worst(self, cells: Tensor, measure: Measure) -> Tensor:
         """The highest value of `measure` over the corners of each of `cells`."""
         values = []
-        for chunk in cells.split(4096):
+        for chunk in cells.split(chunk_size(cells.device)):
             u = self.nodes[:, chunk + self.corners[:, None]].view(3, 2, 2, 2, len(chunk))
             edges = [u.diff(dim=axis + 1) / self.spacing[axis] for axis in range(3)]
             gradients = torch.stack(torch.broadcast_tensors(*edges), 1)

@@ -37,9 +37,10 @@ def padding(volume: Volume, offset: float) -> np.ndarray | None:
     These are values far below air, as round the reconstruction circle, and constant slices at an
     end of the array that cut the anatomy off. Air that was clipped to a constant is data.
     """
-    # Against a whole number, an array of integers is compared without a conversion.
-    missing = np.asarray(volume.array > round(offset + NO_DATA_HU))
-    np.logical_not(missing, out=missing)
+    missing = np.zeros(volume.array.shape, bool)
+    if not volume.array.min() > offset + NO_DATA_HU:
+        # Against a whole number, an array of integers is compared without a conversion.
+        np.logical_not(volume.array > round(offset + NO_DATA_HU), out=missing)
     for axis in range(3):
         for step in (1, -1):
             slices, flags = (np.moveaxis(a, axis, 0)[::step] for a in (volume.array, missing))

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from lipreg.geometry import Volume
 from lipreg.registration import certificate
 from lipreg.registration.deformation import Deformation
 from lipreg.registration.methods import GUARANTEED, METHODS
 from lipreg.registration.metrics import boxed_determinant, volume_change
 from lipreg.registration.problem import Problem
-from lipreg.registration.sampling import as_tensor, world_points
+from lipreg.registration.sampling import Sampler, as_tensor, world_points
 from lipreg.registration.similarity import similarity
 
 # Unrelated lungs stay below this, and one patient's lie well above: see docs/method.md.
@@ -32,10 +30,10 @@ def solve(
     if method in GUARANTEED:
         inside = problem.fixed.coverage(world_points(lattice.grid, problem.device).view(-1, 3))
         weights = 1 + MASK_WEIGHT * inside.cpu().numpy().reshape(lattice.grid.shape)
-        lattice = certificate.hold(lattice, weights, problem.budget, voxel_mm)
+        lattice = certificate.hold(lattice, weights, problem.budget, voxel_mm, problem.device)
     if lattice is not fit.lattice:
         after = _similarity(problem, lattice)
-    strain, squeeze = certificate.peaks(lattice)
+    strain, squeeze = certificate.peaks(lattice, device=problem.device)
     rounding = certificate.rounding_strain(lattice, voxel_mm) if strain else 0.0
     deformation = Deformation(lattice.oriented(grid.direction))
     det, box = boxed_determinant(deformation, grid, problem.device)
@@ -61,7 +59,5 @@ def solve(
 
 
 def _similarity(problem: Problem, lattice: Volume) -> float:
-    def mapping(points: Tensor) -> Tensor:
-        return as_tensor(Deformation(lattice).forward(points.cpu().numpy()), points.device)
-
-    return similarity(problem.fixed, problem.moving, mapping)
+    field = Sampler(as_tensor(lattice.array, problem.device).movedim(-1, 0), lattice.grid)
+    return similarity(problem.fixed, problem.moving, lambda points: points + field(points))

@@ -13,7 +13,7 @@ from lipreg.geometry import Grid, Volume, bounding_box
 from lipreg.registration.airways import with_airways
 from lipreg.registration.filters import blur, coarsened, upsample
 from lipreg.registration.hounsfield import hounsfield_offset, padding
-from lipreg.registration.sampling import Sampler, as_tensor
+from lipreg.registration.sampling import Sampler, as_tensor, empty
 
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0
@@ -168,17 +168,19 @@ def prepare(
         low, high = _quantile_window(values.array[inside], name)
     else:
         low, high = window[0] + offset, window[1] + offset
-    windowed = torch.from_numpy(values.array.astype(np.float32, order="C")).to(device)
+    windowed, soft = (_floats(array, device) for array in (values.array, inside))
     windowed.clamp_(low, high).sub_(low).div_(high - low)
     grid = coarsened(values.grid, FINEST_SPACING_MM)
-    windowed, soft = (
-        blur(part, values.grid, FINEST_BLUR_MM, grid)
-        for part in (windowed, as_tensor(inside, device))
-    )
+    windowed, soft = (blur(part, values.grid, FINEST_BLUR_MM, grid) for part in (windowed, soft))
     if (parts := np.ceil(grid.spacing / MAX_SPACING_MM)).max() > 1:
         fine = grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
     return Scan(image, mask, missing, values.grid, windowed, soft, grid, offset is not None)
+
+
+def _floats(array: np.ndarray, device: torch.device) -> Tensor:
+    """A float32 copy. It travels in its own type, which is smaller."""
+    return empty(array.shape, device).copy_(as_tensor(array, device, array.dtype.type))
 
 
 def _quantile_window(values: np.ndarray, name: str) -> tuple[float, float]:
