@@ -22,5 +22,7 @@ if __name__ == "__main__":
         print("one ddf:", tuple(dataset[0]["ddf"].shape))
         # On a machine with a GPU, torch takes no gradients in a fork of a process that has.
         start = "spawn" if torch.cuda.is_available() else None
-        for batch in DataLoader(dataset, batch_size=2, num_workers=1, multiprocessing_context=start):
+        for batch in DataLoader(
+            dataset, batch_size=2, num_workers=1, multiprocessing_context=start
+        ):
             print("a batch:", tuple(batch["ddf"].shape), batch["summary"]["status"])

@@ -35,7 +35,9 @@ def squeeze(gradients: Tensor) -> Tensor:
     return _largest_eigenvalue((gradients + gradients.transpose(0, 1)) / -2)
 
 
-def peaks(field: Volume, least_squeeze: float = 0.9, device: torch.device = CPU) -> tuple[float, float]:
+def peaks(
+    field: Volume, least_squeeze: float = 0.9, device: torch.device = CPU
+) -> tuple[float, float]:
     """The largest strain and squeeze anywhere in a (*shape, 3) trilinear field.
 
     Only a squeeze near 1 matters, so the search for it starts at `least_squeeze`.
@@ -61,7 +63,9 @@ def rounding_strain(field: Volume, voxel_mm: float) -> float:
     return float(np.finfo(np.float32).eps * (4 * size + 32 * spread)) / voxel_mm
 
 
-def hold(field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU) -> Volume:
+def hold(
+    field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU
+) -> Volume:
     """A field near `field` that cannot fold and keeps its strain within `budget`.
 
     Cells that break a limit contract towards their mean displacement, from coarse to fine. Nodes
@@ -105,7 +109,10 @@ class _Cells:
         self.spacing = as_tensor(field.grid.spacing, device, np.float64)
         # Components along the grid's own axes, so that G is in one orthonormal frame.
         direction = as_tensor(field.grid.direction, device, np.float64)
-        self.nodes = direction.T @ as_tensor(field.array, device, field.array.dtype.type).double().view(-1, 3).T
+        self.nodes = (
+            direction.T
+            @ as_tensor(field.array, device, field.array.dtype.type).double().view(-1, 3).T
+        )
         _, rows, columns = field.grid.shape
         self.corners = (_CORNERS @ torch.tensor([rows * columns, columns, 1])).to(device)
 
@@ -139,7 +146,7 @@ def _relax(field: Volume, weights: np.ndarray, load: Measure, safe: float) -> np
     ceilings = cells.ceilings()
     active, is_cell = (ceilings > safe).nonzero()[:, 0], ceilings >= 0
     work = 0
-    for _ in range(200):
+    for step in range(200):
         loads = cells.worst(active, load)
         work += len(active)
         if not (loads > 1).any() or work > 1.5e6:
@@ -149,7 +156,9 @@ def _relax(field: Volume, weights: np.ndarray, load: Measure, safe: float) -> np
         nodes = active + cells.corners[:, None]
         u, moves = cells.nodes[:, nodes], mobility[nodes]
         mean = (u / moves).sum(1, keepdim=True) / (1 / moves).sum(0)
-        pull = (mean - u) * (4 * (1 - 0.96 / loads)).clamp(max=1) / 8
+        # A strong pull is quick, but neighbours can pass an excess to and fro for ever.
+        gain = 4 if step < 15 else 15 / step
+        pull = (mean - u) * (gain * (1 - 0.96 / loads)).clamp(max=1) / 8
         cells.nodes.index_add_(1, nodes.flatten(), pull.flatten(1))
         moved = torch.zeros_like(is_cell).index_fill_(0, nodes.flatten(), True).nonzero()
         touched = torch.zeros_like(is_cell).index_fill_(0, (moved - cells.corners).flatten(), True)
