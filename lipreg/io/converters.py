@@ -42,7 +42,7 @@ def _combine(vectors: np.ndarray, matrix: np.ndarray, offsets: np.ndarray) -> np
     """matrix @ vector + offsets @ (k, j, i, 1) for (k, j, i, 3) vectors, in their memory order."""
     given = torch.from_numpy(np.require(vectors, np.float32, "W"))
     result = torch.from_numpy(np.empty_like(vectors, np.float32))
-    k, j, i = np.indices(vectors.shape[:3], sparse=True)
+    k, j, i = np.ix_(*map(np.arange, vectors.shape[:3]))
     for out, weights, row in zip(result.unbind(-1), matrix, offsets, strict=True):
         out.copy_(torch.from_numpy(row[1] * j + row[2] * i + row[3]).float())
         out.add_(torch.from_numpy(row[0] * k).float())
