@@ -93,6 +93,11 @@ class Volume:
         )
 
 
+def voxels_in(mm: float, spacing: np.ndarray) -> np.ndarray:
+    """The nearest whole number of voxels in `mm` along each axis, at least one."""
+    return np.maximum(mm / spacing + 0.499, 1).astype(int)
+
+
 def bounding_box(mask: Volume, margin_mm: float = 0.0) -> Box:
     """The slices that hold a non-empty mask and a margin, as far as its grid reaches."""
     plane = np.asarray(mask.array.any(0))

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from lipreg.geometry import Box, Volume, bounding_box
+from lipreg.geometry import Box, Volume, bounding_box, voxels_in
 
 LUMEN_HU = -700.0
 STEP_MM = 2.5
@@ -18,7 +18,7 @@ def with_airways(image: Volume, mask: Volume, offset: float) -> Volume:
     """
     slices, rows, columns = bounding_box(mask)
     spacing = mask.grid.spacing
-    steps = np.maximum(STEP_MM / spacing + 0.499, 1).astype(int)
+    steps = voxels_in(STEP_MM, spacing)
     upwards = slice(slices.start, slices.stop + round(ABOVE_APEX_MM / spacing[0]))
     box: Box = (upwards, rows, columns)
     sparse = tuple(slice(None, None, step) for step in steps)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import ndimage
 
 from lipreg.errors import InputError
-from lipreg.geometry import Box, Volume, bounding_box
+from lipreg.geometry import Box, Volume, bounding_box, voxels_in
 from lipreg.registration.hounsfield import hounsfield_offset, padding
 
 COARSE_MM = 3.0
@@ -79,7 +79,7 @@ class _Scan:
         if not tissue.any():
             return None
         box = bounding_box(Volume(tissue, axial.grid))
-        block = np.maximum(COARSE_MM / axial.grid.spacing + 0.499, 1).astype(int)
+        block = voxels_in(COARSE_MM, axial.grid.spacing)
         array, missing = axial.array[box], None if missing is None else missing[box]
         hu = _block_means(array, missing, offset, block)
         beyond = _empty_columns(array, offset) & ~tissue[box].any(0)
@@ -98,7 +98,7 @@ class _Scan:
 
     def steps(self, mm: float) -> np.ndarray:
         """Coarse voxels in `mm` along each axis, at least one."""
-        return np.maximum(mm / self.spacing + 0.499, 1).astype(int)
+        return voxels_in(mm, self.spacing)
 
     def refine(self, mask: np.ndarray, low: float, high: float, *, barred: np.ndarray) -> Volume:
         """The coarse mask on the volume's grid. Near its surface, HU from low to high decide."""

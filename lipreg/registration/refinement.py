@@ -11,6 +11,7 @@ from lipreg.geometry import Grid
 from lipreg.registration.bending import Bending
 from lipreg.registration.sampling import Sampler, as_tensor, chunk_size, world_points
 from lipreg.registration.scan import Scan
+from lipreg.registration.similarity import point_costs
 
 # The weight of bending, in mm², for each unit of the residuals' variance.
 RIGIDITY = 650.0
@@ -34,7 +35,7 @@ def refine(
 ) -> tuple[Tensor, list[float]]:
     """A better (3, *grid.shape) displacement `field`, and the mismatch before each step."""
     cells = _Cells(fixed, grid, level.point_mm3)
-    nodes = world_points(grid, field.device).movedim(-1, 0).contiguous()
+    nodes = world_points(grid, field.device).movedim(-1, 0)
     bending = Bending(grid, fixed.coverage(nodes.flatten(1).T).view(1, *grid.shape))
     lookup, mapped = moving.features(level.blur_mm), nodes + field
     targets = []
@@ -58,7 +59,7 @@ def refine(
             # Each image's slope carries its own noise, so their mean is the better guide.
             slopes = moving_slopes.lerp_(fixed_slopes, 0.5)
             residuals = found - wanted
-            costs = (residuals.square() + 1).sqrt()
+            costs = point_costs(residuals)
             weighted = slopes * (counted / costs)
             cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
             loss, squares = loss + costs @ counted, squares + residuals.square() @ counted

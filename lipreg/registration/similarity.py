@@ -11,9 +11,13 @@ from lipreg.registration.scan import Scan
 JUDGE_BLUR_MM = 2.0
 
 
+def point_costs(residuals: Tensor) -> Tensor:
+    """√(r² + 1): quadratic for noise, and linear for what has no counterpart."""
+    return torch.hypot(residuals, residuals.new_ones(()))
+
+
 def mismatch(residuals: Tensor) -> Tensor:
-    """The mean of √(r² + 1): quadratic for noise, and linear for what has no counterpart."""
-    return torch.hypot(residuals, residuals.new_ones(())).mean()
+    return point_costs(residuals).mean()
 
 
 def correlation(a: Tensor, b: Tensor) -> Tensor:
