@@ -40,6 +40,8 @@ def fit(folder: Path, device: str) -> None:
 
 def loops(folder: Path, device: str) -> None:
     """The matrix products of the two inner loops over their whole time, beside the machine's."""
+    if device != "cpu":
+        raise SystemExit("loops measures the CPU only: replayed steps cannot be counted")
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * 2048**3 / min(seconds(lambda: (square @ square)[0, 0].item()) for _ in range(10))
     print(f"a large float32 product: {peak / 1e9:.0f} GFLOP/s")
