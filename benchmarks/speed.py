@@ -16,12 +16,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import lipreg
 from benchmarks.dirlab.cases import SIDES, PairFolder
 from benchmarks.timing import command, seconds
+from lipreg.fields.resample import resample
 from lipreg.geometry import Volume
 from lipreg.io.images import write_volume
-from lipreg.registration.bending import Bending
+from lipreg.registration.default import stages
+from lipreg.registration.default.bending import Bending
 from lipreg.registration.lungs import find_lungs
-from lipreg.registration.methods import stages
-from lipreg.registration.resample import resample
 
 
 def fit(folder: Path, device: str) -> None:

@@ -7,15 +7,15 @@ from lipreg.errors import InputError, LipregError, RegistrationError
 
 # Public names and their modules. They load on first use, so that `lipreg --help` needs no torch.
 _LAZY = {
-    "Result": "lipreg.result",
-    "apply": "lipreg.applying",
+    "Result": "lipreg.api.result",
+    "apply": "lipreg.api.apply",
     "cohort": "lipreg.cohorts",
-    "evaluate": "lipreg.evaluation",
-    "export": "lipreg.exporting",
-    "load": "lipreg.result",
-    "maps": "lipreg.function_maps",
-    "register": "lipreg.pair",
-    "register_phases": "lipreg.phases",
+    "evaluate": "lipreg.api.evaluate",
+    "export": "lipreg.api.export",
+    "load": "lipreg.api.result",
+    "maps": "lipreg.api.maps",
+    "register": "lipreg.api.register",
+    "register_phases": "lipreg.api.phases",
     "inpaint": "lipreg.tasks",
     "upscale": "lipreg.tasks",
     "sdf": "lipreg.tasks",

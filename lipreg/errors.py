@@ -1,10 +1,7 @@
 """The errors that lipreg raises on purpose. Each message names the cause in one line."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from lipreg.result import Result
+from typing import Any
 
 
 class LipregError(Exception):
@@ -16,9 +13,9 @@ class InputError(LipregError, ValueError):
 
 
 class RegistrationError(LipregError, RuntimeError):
-    """The fit ran but did not align the images. `result` holds the attempt, for inspection."""
+    """The fit ran but did not align the images. `result` is the attempt's `Result`, or None."""
 
-    def __init__(self, message: str, result: "Result | None" = None) -> None:
+    def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
 

@@ -8,17 +8,20 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
+from lipreg.anatomy.kinds import default_fill, looks_like_labels
+from lipreg.api.register import register
+from lipreg.api.result import Result
 from lipreg.errors import InputError, LipregError
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.resample import resample
 from lipreg.geometry import Grid, Volume
 from lipreg.io.converters import as_flow_field, as_sitk_transform, ddf_of, field_of
 from lipreg.io.extras import require
 from lipreg.io.fields import read_field
 from lipreg.io.images import ImageLike, read_volume, to_sitk
 from lipreg.io.stored import RAS_FLIP, as_numpy, check_finite, make_grid, ras_affine
-from lipreg.pair import Settings, register
-from lipreg.registration.deformation import Deformation
-from lipreg.registration.resample import default_fill, looks_like_labels, resample
-from lipreg.result import Result
+from lipreg.registration.settings import Settings
+from lipreg.registration.summary import scalars
 
 require("monai", "monai")
 
@@ -164,11 +167,7 @@ class Registerd(MapTransform):
                 if key in images and _grid(images[key], repr(key)).matches(result.moving_grid):
                     sample[key] = _carried(images[key], fixed, key, labels, regrid)
         if self.summary_key is not None:
-            # Lists and options may differ between samples, which collation cannot take.
-            figures = result.summary.items()
-            sample[self.summary_key] = {
-                k: v for k, v in figures if isinstance(v, str | int | float)
-            }
+            sample[self.summary_key] = scalars(result.summary)
         return sample
 
 

@@ -4,6 +4,7 @@ import lipreg
 from lipreg.io.images import write_volume
 from lipreg.io.points import write_points
 from lipreg.phantom import breathing_phantom
+from tests.known_motion import known_motion
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,8 @@ def pair_folder(phantom, tmp_path_factory):
         write_volume(folder / f"{side}_mask.nii.gz", getattr(phantom, f"{side}_mask"))
         write_points(folder / f"{side}_points.csv", getattr(phantom, f"{side}_points"))
     return folder
+
+
+@pytest.fixture(scope="session")
+def known():
+    return known_motion()

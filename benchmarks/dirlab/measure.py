@@ -16,15 +16,16 @@ from scipy.ndimage import binary_erosion
 from benchmarks.dirlab.cases import Case, Pair
 from benchmarks.dirlab.peers import PEERS
 from benchmarks.dirlab.variants import Variant
+from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.api.evaluate import evaluate
+from lipreg.api.register import register
+from lipreg.api.result import Result
 from lipreg.errors import RegistrationError
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.inverse import search
+from lipreg.fields.resample import mask_on
 from lipreg.geometry import Volume
-from lipreg.pair import register
-from lipreg.registration.certificate import peaks
-from lipreg.registration.deformation import Deformation
-from lipreg.registration.hounsfield import hounsfield_offset
 from lipreg.registration.lungs import find_lungs
-from lipreg.registration.metrics import boxed_determinant, landmark_errors, volume_change
-from lipreg.registration.resample import mask_on
 
 
 def start_worker(method: str, threads: int) -> None:
@@ -50,10 +51,7 @@ def measure(
         with _cost(row):
             field = PEERS[variant.method][0](pair.images, masks)
         deformation = Deformation(field())
-        det, box = boxed_determinant(deformation, masks[0].grid)
-        row |= volume_change(det, masks[0].array[box]) | {
-            "max_strain": peaks(deformation.lattice)[0]
-        }
+        transform: Volume | Result = deformation.lattice
     else:
         given = {"fixed_mask": masks[0], "moving_mask": masks[1], **variant.options}
         with _cost(row):
@@ -69,14 +67,17 @@ def measure(
             except RegistrationError as error:
                 assert error.result is not None
                 result = error.result
-        deformation = result.deformation
-        row = result.summary | row | {"status": result.summary["status"]}
-    row["folding_ratio_eroded"] = row["folding_ratio"] and _eroded_folding(deformation, masks[0])
-    mapped = deformation.forward(pair.points[0])
-    row["inverse_error"] = float(
-        np.linalg.norm(deformation.inverse(mapped)[0] - pair.points[0], axis=1).max()
+        transform, deformation, row["status"] = result, result.deformation, result.summary["status"]
+    start, truth = pair.points
+    row |= evaluate(
+        transform, fixed_points=start, moving_points=truth, mask=masks[0], moving=pair.images[1]
     )
-    return row | landmark_errors(mapped, pair.points[1], pair.images[1].grid)
+    if row["folding_ratio"]:
+        core = Volume(binary_erosion(masks[0].array, iterations=3), masks[0].grid)
+        row["folding_ratio_eroded"] = evaluate(transform, mask=core)["folding_ratio"]
+    returned, _ = search(deformation, torch.from_numpy(deformation.forward(start)))
+    inverse_error = float(np.linalg.norm(returned.numpy() - start, axis=1).max())
+    return {"folding_ratio_eroded": 0.0, "inverse_error": inverse_error} | row
 
 
 @lru_cache(1)
@@ -90,11 +91,6 @@ def _load(case: Case, own_masks: bool) -> tuple[Pair, list[Volume]]:
         for image, mask in zip(pair.images, pair.masks, strict=True)
     ]
     return pair, masks
-
-
-def _eroded_folding(deformation: Deformation, mask: Volume) -> float:
-    det, box = boxed_determinant(deformation, mask.grid)
-    return float(np.mean(det.numpy()[binary_erosion(mask.array[box], iterations=3)] <= 0))
 
 
 @contextmanager

@@ -14,10 +14,10 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
+from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.fields.deformation import lattice_grid
 from lipreg.geometry import Grid, Volume, bounding_box
 from lipreg.io.images import read_volume, to_sitk
-from lipreg.registration.deformation import lattice_grid
-from lipreg.registration.hounsfield import hounsfield_offset
 
 Field = Callable[[], Volume]
 GRID_MM = 1.5

@@ -10,8 +10,8 @@ from typing import Any
 from benchmarks.dirlab.peers import PEERS
 from lipreg.budget import ALLOCATIONS
 from lipreg.errors import InputError, check_choice
-from lipreg.pair import Settings
 from lipreg.registration.methods import METHODS
+from lipreg.registration.settings import Settings
 
 NETWORKS = ("lipschitz-siren", "lipschitz-ffn")
 

@@ -17,7 +17,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from lipreg.function_maps import maps
+    from lipreg.api.maps import maps
 
     options = {name: getattr(arguments, name) for name in ("fixed", "moving", "labels", "inhale")}
     found = maps(arguments.transform, **options)

@@ -1,6 +1,7 @@
 """`lipreg register` and `lipreg demo`."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,11 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _run(inputs: dict[str, Any], output: str | None, **options: Any) -> None:
+    from lipreg.api.outputs import ALL_OUTPUTS, REPORT, clear_failure, write_outputs
+    from lipreg.api.register import register
     from lipreg.io.atomic import staged_folder
     from lipreg.io.images import source_files
     from lipreg.io.paths import as_path
-    from lipreg.outputs import ALL_OUTPUTS, REPORT, clear_failure, write_outputs
-    from lipreg.pair import register
 
     if output is None:
         print(describe(register(**inputs, **options).summary))
@@ -72,7 +73,7 @@ def _run(inputs: dict[str, Any], output: str | None, **options: Any) -> None:
 
 def _reported(error: RegistrationError, folder: Path) -> RegistrationError:
     """Write the failed fit's report, and return an error that says where it is."""
-    from lipreg.outputs import ALL_OUTPUTS, write_failure
+    from lipreg.api.outputs import ALL_OUTPUTS, write_failure
 
     if error.result is None:
         return error
@@ -85,7 +86,7 @@ def _reported(error: RegistrationError, folder: Path) -> RegistrationError:
     return RegistrationError(message, error.result)
 
 
-def describe(summary: dict[str, Any]) -> str:
+def describe(summary: Mapping[str, Any]) -> str:
     lines = [
         "status       {status}, in {seconds:.1f} s on the {device}",
         "similarity   {similarity_before:.2f} before, {similarity_after:.2f} after",

@@ -64,7 +64,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _apply(arguments: argparse.Namespace) -> None:
-    from lipreg.applying import carry
+    from lipreg.api.apply import carry
 
     names = ("transform", "source", "output", "to", "like", "labels", "fill", "point_units")
     kind = carry(**{name: getattr(arguments, name) for name in names}).kind
@@ -72,7 +72,7 @@ def _apply(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from lipreg.evaluation import evaluate
+    from lipreg.api.evaluate import evaluate
 
     inputs = {name: getattr(arguments, name) for name in _EVALUATE_INPUTS}
     figures = evaluate(arguments.transform, point_units=arguments.point_units, **inputs)
@@ -81,7 +81,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from lipreg.exporting import export
+    from lipreg.api.export import export
 
     export(arguments.transform, arguments.output, tool=arguments.tool, inverse=arguments.inverse)
     print(f"{arguments.output}: the field on the {'moving' if arguments.inverse else 'fixed'} grid")

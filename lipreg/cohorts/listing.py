@@ -8,6 +8,7 @@ from lipreg.cohorts.store import Outcome
 from lipreg.cohorts.table import INDEX, RESULTS
 from lipreg.io.atomic import staged_file
 from lipreg.io.tables import write_table
+from lipreg.registration.summary import scalars
 from lipreg.report.cohort import index_page
 
 # Each rewrite is followed by a pause this many times as long, whatever the number of rows.
@@ -24,9 +25,7 @@ class Listing:
         self._changed, self._due = True, 0.0
 
     def add(self, name: str, outcome: Outcome) -> None:
-        for key, value in outcome.summary.items():
-            if not isinstance(value, list | dict):
-                self.rows[name][key] = value
+        self.rows[name] |= scalars(outcome.summary)
         if "report.html" in outcome.record["files"]:
             self._reports.add(name)
         self._changed = True

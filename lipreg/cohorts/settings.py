@@ -31,9 +31,10 @@ def plan_job(options: dict[str, Any], *, dense: bool, local: bool) -> Job:
 def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
     import torch
 
+    from lipreg.api.register import register
     from lipreg.nn import choose_device
-    from lipreg.pair import Settings, register
     from lipreg.registration.methods import METHODS
+    from lipreg.registration.settings import Settings
 
     if options.get("point_units") is not None:
         check_choice("point_units", options["point_units"], POINT_UNITS)

@@ -38,8 +38,8 @@ def _register(pair: Pair, earlier: list[Outcome], job: Job, scratch: Path) -> Ou
         if outcome.record["digest"] == origin["digest"]:
             return outcome._replace(record=outcome.record | origin)
 
-    from lipreg.outputs import write_outputs
-    from lipreg.pair import register
+    from lipreg.api.outputs import write_outputs
+    from lipreg.api.register import register
 
     _keep_freed_memory()
     device = f"cuda:{get_worker().name % job.gpus}" if job.gpus else job.device
@@ -53,7 +53,7 @@ def _register(pair: Pair, earlier: list[Outcome], job: Job, scratch: Path) -> Ou
     stage = Path(mkdtemp(dir=scratch))
     write_outputs(result, stage, dense=job.dense)
     files = {file.name: file.stat().st_size for file in stage.iterdir() if file.name != SUMMARY}
-    return Outcome(result.summary, {**origin, "dense": job.dense, "files": files}, stage)
+    return Outcome(dict(result.summary), {**origin, "dense": job.dense, "files": files}, stage)
 
 
 def _keep_freed_memory() -> None:

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from types import SimpleNamespace
+from typing import Any
 
+import nrrd
 import numpy as np
 import SimpleITK as sitk
 
@@ -20,6 +21,8 @@ from lipreg.io.stored import Stored, damaged, make_grid, plain_numbers
 FORMATS = {".nrrd": "NRRD", ".nhdr": "NRRD", ".mha": "MetaImage", ".mhd": "MetaImage"}
 
 _IMAGE_IO = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMImageIO"}
+_DATA_FILE = re.compile(rb"^ *(?:ElementDataFile *=|data ?file:(?!=))(.*)", re.I | re.M)
+_HEADER_BYTES = 1 << 20
 _STDERR_LOCK = threading.Lock()
 
 
@@ -47,16 +50,16 @@ def read_itk(path: Path, label: str) -> Stored:
     for file in data_files(path):
         if not os.path.isfile(file):
             raise InputError(f"{label} keeps its voxels in {file}, which does not exist")
-    header = _text_header(path)
-    if set(re.findall(r"\w+", header.get("space units", ""))) - {"mm"}:
-        raise InputError(f"{label} has space units {header['space units']}; save it in mm")
+    header = _nrrd_header(path, label) if kind == "NRRD" else {}
+    if units := set(header.get("space units", ())) - {"mm", ""}:
+        raise InputError(f"{label} has space units {', '.join(sorted(units))}; save it in mm")
     reader = _reader(path, kind)
     with _decoding(label, kind):
         reader.ReadImageInformation()
     grid = _grid(reader, reader.GetNumberOfComponents(), label)
     with _decoding(label, kind):
         image = reader.Execute()
-    stored = _stored(_adopt(image), grid, image)
+    stored = _stored(sitk.GetArrayFromImage(image), grid, image)
     if "list" in header.get("kinds", ""):  # how 3D Slicer saves a sequence
         return replace(stored, holds="phases")
     if stored.holds == "lps" and not _has_lps_vectors(header):
@@ -67,7 +70,7 @@ def read_itk(path: Path, label: str) -> Stored:
 def read_dicom_pixels(path: Path, label: str) -> np.ndarray:
     """The (frames, rows, columns) values of one DICOM file, decompressed and rescaled."""
     with _decoding(label, "DICOM"):
-        return _adopt(_reader(path, "DICOM").Execute())
+        return sitk.GetArrayFromImage(_reader(path, "DICOM").Execute())
 
 
 def write_itk(path: Path, volume: Volume) -> None:
@@ -85,31 +88,26 @@ def write_itk(path: Path, volume: Volume) -> None:
 
 def data_files(path: Path) -> list[Path]:
     """The files in which a detached NRRD or MetaImage header keeps its voxels."""
-    header = _text_header(path)
-    name = header.get("elementdatafile") or header.get("data file") or header.get("datafile")
-    if name is None or name.upper() == "LOCAL":
-        return []
+    # ITK does not tell them, and an output must never replace one.
+    with path.open("rb") as file:
+        found = _DATA_FILE.search(file.read(_HEADER_BYTES))
+    name = os.fsdecode(found[1].strip()) if found else "LOCAL"
     if name.startswith("LIST") or "%" in name:
         raise InputError(f"{path} spreads its voxels over several files; save it as one")
-    return [path.parent / name]
+    return [] if name.upper() == "LOCAL" else [path.parent / name]
 
 
-def _text_header(path: Path) -> dict[str, str]:
-    fields = {}
-    with path.open("rb") as file:
-        for line in file.read(1 << 20).splitlines():
-            key, *value = re.split(r": |=", os.fsdecode(line), maxsplit=1)
-            fields[key.strip().lower()] = "".join(value).strip()
-            if "elementdatafile" in fields or (not line and "dimension" in fields):
-                break
-    return fields
+def _nrrd_header(path: Path, label: str) -> dict[str, Any]:
+    """ITK drops the units and the vectors' frame, so pynrrd reads them."""
+    try:
+        return nrrd.read_header(str(path))
+    except (nrrd.NRRDError, ValueError, StopIteration):
+        raise damaged(label, "NRRD") from None
 
 
-def _has_lps_vectors(header: dict[str, str]) -> bool:
+def _has_lps_vectors(header: dict[str, Any]) -> bool:
     """ITK turns an NRRD file's grid to LPS, but leaves the vectors in the file's own frame."""
-    identity = "(1,0,0) (0,1,0) (0,0,1)"
-    frame = header.get("measurement frame", identity)
-    unrotated = re.sub(r"\.0*|\s", "", frame) == identity.replace(" ", "")
+    unrotated = np.array_equal(header.get("measurement frame", np.eye(3)), np.eye(3))
     return unrotated and header.get("space", "lps").lower() in ("lps", "left-posterior-superior")
 
 
@@ -137,17 +135,6 @@ def _stored(array: np.ndarray, grid: Grid, image: sitk.Image) -> Stored:
     return Stored(phases[0] if len(phases) == 1 else np.moveaxis(phases, 0, 3), grid)
 
 
-class _Owner(SimpleNamespace):
-    """Becomes an array's `base`, and so keeps the image alive that holds the array's memory."""
-
-
-def _adopt(image: sitk.Image) -> np.ndarray:
-    """A writable array on the memory of an image that nothing else refers to."""
-    view = sitk.GetArrayViewFromImage(image)
-    interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}
-    return np.asarray(_Owner(__array_interface__=interface, image=image, view=view))
-
-
 @contextmanager
 def _decoding(label: str, kind: str) -> Iterator[None]:
     """Turn ITK's failures into one line of ours. Its own text may quote a file's fields."""
@@ -156,14 +143,14 @@ def _decoding(label: str, kind: str) -> Iterator[None]:
             yield
     except RuntimeError:
         raise damaged(label, kind) from None
-    # These decoders report a damaged stream on stderr only, and return what they have.
+    # Without this check, a damaged stream would come back as an image with wrong voxels.
     if re.search(rb"Uncompress failed|Corrupt JPEG|Premature end", noise):
         raise damaged(label, kind)
 
 
 @contextmanager
 def quiet() -> Iterator[bytearray]:
-    """Collect what C++ code prints on the standard error descriptor."""
+    """Collect what C++ code prints on stderr, the only place where some decoders report damage."""
     noise = bytearray()
     with _STDERR_LOCK, TemporaryFile() as sink:
         saved = os.dup(2)

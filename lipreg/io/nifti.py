@@ -1,4 +1,4 @@
-"""NIfTI: nibabel for the header, and voxels streamed through ISA-L's fast gzip."""
+"""NIfTI by nibabel, through ISA-L's gzip, which is several times as fast as Python's."""
 
 import os
 import zlib
@@ -25,13 +25,13 @@ SUFFIXES = (".nii.gz", ".nii")
 
 _RAS_INTENT, _LPS_INTENT = 1006, 1007
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; no unit means millimetres
-_CHUNK_BYTES = 1 << 20
 _READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error)
 
 
 def read_nifti(path: Path, label: str) -> Stored:
     from nibabel import Nifti1Header, Nifti2Header
     from nibabel.spatialimages import HeaderDataError
+    from nibabel.volumeutils import array_from_file
 
     try:
         with igzip.open(path) if _is_gzip(path) else path.open("rb") as file:
@@ -39,6 +39,7 @@ def read_nifti(path: Path, label: str) -> Stored:
             kind = Nifti2Header if block[4:7] == b"n+2" else Nifti1Header
             if len(block) < kind.sizeof_hdr:
                 raise EOFError
+            # `nibabel.load` would mend a bad header in silence, and so invent a spacing.
             header: Any = kind(block[: kind.sizeof_hdr], check=False)
             if header["magic"] != kind.single_magic:
                 raise ValueError
@@ -46,14 +47,10 @@ def read_nifti(path: Path, label: str) -> Stored:
                 header["pixdim"][0] = 1
             size, dtype = header.get_data_shape(), header.get_data_dtype()
             grid = _grid(header, size, header.get_best_affine(), label)
-            file.seek(max(header.get_data_offset(), kind.single_vox_offset))
-            raw = np.empty(prod(size) * dtype.itemsize, np.uint8)
-            for start in range(0, raw.size, _CHUNK_BYTES):
-                chunk = raw[start : start + _CHUNK_BYTES]
-                if file.readinto(chunk.data) != chunk.size:
-                    raise EOFError
+            offset = max(header.get_data_offset(), kind.single_vox_offset)
+            raw = array_from_file(size, dtype, file, offset, mmap=False)
             file.read(1)  # gzip's checksum is verified at the end of the stream
-        array = _scaled(raw.view(dtype).reshape(size, order="F"), *header.get_slope_inter())
+        array = _scaled(raw, *header.get_slope_inter())
     except InputError:
         raise
     except (*_READ_ERRORS, isal_zlib.error, HeaderDataError):  # type: ignore[misc]  # isal's stub
@@ -84,7 +81,7 @@ def from_nibabel(image: Any, label: str) -> Stored:
 
 
 def write_nifti(path: Path, volume: Volume, *, ras_vectors: bool = False) -> None:
-    """Write slice by slice, so that no second copy of the volume is ever held."""
+    """Slice by slice, since `nibabel.save` needs to seek, which the threaded gzip cannot."""
     from nibabel import Nifti1Header
 
     array, is_field = volume.array, volume.array.ndim == 4

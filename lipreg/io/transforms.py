@@ -1,4 +1,4 @@
-"""The saved transform: one safetensors file. docs/transform-format.md describes it."""
+"""The saved transform: one safetensors file. docs/transforms.md describes it."""
 
 import json
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class SavedTransform:
     lattice: Volume
     fixed_mask: Volume
     moving_mask: Volume
-    summary: dict[str, Any]
+    summary: Any  # as JSON holds it
     losses: list[list[float]]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
+from torch.optim.adam import adam
 from tqdm.auto import tqdm
 
 from lipreg.errors import InputError
@@ -75,36 +76,32 @@ def train(
     rates = learning_rate * parameters_to_vector(
         torch.full_like(p, bias_rate if name.endswith("bias") else 1.0) for name, p in named.items()
     )
-    # Adam is written out on one flat vector because `torch.optim` imports torch's compiler,
-    # which takes half as long as a whole registration.
     mean, square, ceiling = rates.new_zeros(3, len(rates))
+    ceilings = [ceiling] if amsgrad else []
+    count = rates.new_zeros((), dtype=torch.float32)
     projected = [module for module in network.modules() if isinstance(module, ProjectedLinear)]
 
-    def update(batch: Any, factors: Tensor) -> Tensor:
+    def update(batch: Any, factor: Tensor) -> Tensor:
         value = loss(batch)
         gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
         with torch.no_grad():
             gradient = torch.cat([part.flatten() for part in gradients])
-            mean.lerp_(gradient, 1 - betas[0])
-            square.lerp_(gradient.square_(), 1 - betas[1])
-            spread = torch.maximum(ceiling, square, out=ceiling) if amsgrad else square
-            change = (mean * rates).mul_(factors[0]) / (spread * factors[1]).sqrt_().add_(1e-8)
+            # Adam's step at a rate of 1, on one flat vector. Its functional form is used, since
+            # the class imports torch's compiler, which takes a third as long as a registration.
+            change = torch.zeros_like(rates)
+            adam(
+                [change], [gradient], [mean], [square], ceilings, [count], fused=True, lr=1.0,
+                beta1=betas[0], beta2=betas[1], eps=1e-8, amsgrad=amsgrad, weight_decay=0.0,
+                maximize=False,
+            )  # fmt: skip
+            change.mul_(rates).mul_(factor)
             for parameter, part in zip(parameters, change.split_with_sizes(sizes), strict=True):
-                parameter.sub_(part.view_as(parameter))
+                parameter.add_(part.view_as(parameter))
         for layer in projected:
             layer.project()
         return value.detach()
 
-    # The schedule, and Adam's corrections for starting from zero.
-    factors = rates.new_tensor(
-        [
-            (
-                (_schedule(n, steps) if decay else 1) / (1 - betas[0] ** (n + 1)),
-                1 / (1 - betas[1] ** (n + 1)),
-            )
-            for n in range(steps)
-        ]
-    )
+    factors = rates.new_tensor([_schedule(n, steps) if decay else 1.0 for n in range(steps)])
     calls = zip(range(steps) if batches is None else batches, factors, strict=True)
     losses = (replay if batches is not None and batches.is_cuda else starmap)(update, calls)
     return torch.stack(

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipreg.fields.deformation import Deformation, lattice_grid
+from lipreg.fields.sampling import chunk_size, world_points
 from lipreg.geometry import Grid, Volume
-from lipreg.registration.deformation import Deformation, lattice_grid
-from lipreg.registration.sampling import chunk_size, world_points
 from lipreg.registration.scan import Scan
 
 # Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
 UNIT_MM = 100.0
-LATTICE_MM = 4.0
+LATTICE_MM = 4.0  # finer than any level of the fit, so that tabulating loses little
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.anatomy.airways import with_airways
+from lipreg.anatomy.hounsfield import hounsfield_offset, padding
 from lipreg.errors import InputError
+from lipreg.fields.filters import blur, coarsened, upsample
+from lipreg.fields.sampling import Sampler, as_tensor, empty
 from lipreg.geometry import Grid, Volume, bounding_box
-from lipreg.registration.airways import with_airways
-from lipreg.registration.filters import blur, coarsened, upsample
-from lipreg.registration.hounsfield import hounsfield_offset, padding
-from lipreg.registration.sampling import Sampler, as_tensor, empty
 
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
-MARGIN_MM = 12.0
+MARGIN_MM = 12.0  # round the mask, for the reach of the coarsest blur
 MIN_VOXELS_PER_AXIS = 4
 MIN_MASK_ML = 50  # less can be made to match anything
 MAX_BOX_LITRES = 600  # a whole adult needs about 400
@@ -30,6 +30,10 @@ NOISE_FLOOR = 0.15
 COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.5
 # Local statistics reach this many times the blur, and give this weight to what is not masked.
 REACH, OUTSIDE_WEIGHT = 1.9, 0.2
+# Levels of the blurred mask: the first takes in the pleura, and the second stays clear of it.
+WITH_PLEURA, CORE = 0.2, 0.99
+# A point with air this far round it feels no wall at the blur by which a fit is judged.
+DEEP_MM = 9.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,16 +78,16 @@ class Scan:
         return self._coverage(points)[:, 0]
 
     def is_deep_in_air(self, points: Tensor) -> Tensor:
-        """Whether the image is dark at, and for 9 mm round, each of (N, 3) points."""
+        """Whether the image is dark at, and for `DEEP_MM` round, each of (N, 3) points."""
         image, _, grid = self._coarse
-        lookup, steps = Sampler(image[None], grid), 9 * torch.eye(3, device=points.device)
+        lookup, steps = Sampler(image[None], grid), DEEP_MM * torch.eye(3, device=points.device)
         around = [lookup(points + step) for step in (0, *steps, *-steps)]
         return torch.cat(around, 1).amax(1) < 0.5
 
     def sample(self, count: int, generator: torch.Generator, *, level: float = 0.5) -> Tensor:
         """About `count` random points in view where `coverage` is above `level`, by address."""
         _, mask, grid = self._coarse
-        voxels = (mask >= min(level, 0.99 * float(mask.max()))).nonzero()
+        voxels = (mask >= min(level, CORE * float(mask.max()))).nonzero()
         random = torch.rand(count, 4, generator=generator).to(mask.device)
         picks = (torch.arange(count, device=mask.device) + random[:, 3]) * len(voxels) / count
         indices = voxels[picks.long().clamp(max=len(voxels) - 1)] + random[:, :3] - 0.5

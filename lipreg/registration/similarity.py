@@ -1,14 +1,17 @@
 """How well two scans agree: the loss that the fits minimise, and the score that judges them."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from lipreg.registration.scan import Scan
+from lipreg.fields.deformation import Deformation
+from lipreg.registration.scan import CORE, Scan
 
 # Fine enough that no smooth field can match the vessels of two different lungs.
 JUDGE_BLUR_MM = 2.0
+# So many points give a correlation to about 0.005. With fewer than the least it means nothing.
+JUDGE_POINTS, LEAST_POINTS = 30_000, 100
+# A mask with a smaller share of air, such as an abdomen's, holds no lung to judge by.
+LEAST_AIR = 0.03
 
 
 def point_costs(residuals: Tensor) -> Tensor:
@@ -33,15 +36,15 @@ def draw_batches(weights: Tensor, steps: int, size: int, generator: torch.Genera
     return torch.searchsorted(edges, quantiles).clamp(max=len(weights) - 1)
 
 
-def similarity(fixed: Scan, moving: Scan, mapping: Callable[[Tensor], Tensor]) -> float:
+def similarity(fixed: Scan, moving: Scan, deformation: Deformation | None) -> float:
     """The correlation of vessel-scale features, away from the mask's edge, which always fits."""
-    points = fixed.sample(30_000, torch.Generator().manual_seed(0), level=0.99)
+    points = fixed.sample(JUDGE_POINTS, torch.Generator().manual_seed(0), level=CORE)
     # So does the pleura, inside a mask that holds more than the lungs.
-    if fixed.is_ct and (in_lung := fixed.is_deep_in_air(points)).sum() > 0.03 * len(points):
+    if fixed.is_ct and (in_lung := fixed.is_deep_in_air(points)).sum() > LEAST_AIR * len(points):
         points = points[in_lung]
-    mapped = mapping(points)
+    mapped = points + deformation.displacement(points) if deformation else points
     seen = moving.sees(mapped)
-    if seen.sum() < 100:
+    if seen.sum() < LEAST_POINTS:
         return 0.0
     return float(
         correlation(

@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any
 from urllib.parse import quote
 
+from lipreg.registration.summary import doubts
 from lipreg.report.page import render
 
 
@@ -13,7 +14,7 @@ def index_page(rows: list[dict[str, Any]], reports: Container[str]) -> str:
     entries = [
         {
             **row,
-            "doubts": _doubts(row) if row["status"] == "ok" else [],
+            "doubts": [doubt.sign for doubt in doubts(row)] if row["status"] == "ok" else [],
             "link": quote(row["id"])
             + ("/report.html" if row["id"] in reports else "/summary.json"),
         }
@@ -27,16 +28,6 @@ def index_page(rows: list[dict[str, Any]], reports: Container[str]) -> str:
         doubtful=sum(bool(entry["doubts"]) for entry in entries),
         has_tre=any("tre" in row for row in rows),
     )
-
-
-def _doubts(row: dict[str, Any]) -> list[str]:
-    # The margins keep a pair that was aligned to begin with from being flagged for noise.
-    signs = {
-        "the field folds": row["det_j_min"] <= 0,
-        "the landmark error rose": row.get("tre", 0) > row.get("tre_before", 0) + 0.1,
-        "the similarity fell": row["similarity_after"] < row["similarity_before"] - 0.01,
-    }
-    return [text for text, seen in signs.items() if seen]
 
 
 def _rank(entry: dict[str, Any]) -> tuple[int, int, float]:

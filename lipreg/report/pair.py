@@ -8,24 +8,25 @@ import numpy as np
 
 from lipreg.io import itk, nifti
 from lipreg.io.paths import suffix_of
-from lipreg.registration.pipeline import MIN_SIMILARITY
+from lipreg.registration.record import Record
+from lipreg.registration.summary import doubts
+from lipreg.registration.verdict import MIN_SIMILARITY
 from lipreg.report.charts import chart
 from lipreg.report.page import render
 from lipreg.report.views import GRID_MM, WINDOW_HU, Scene, View
-from lipreg.result import Result
 
 _NOT_DICOM = (*nifti.SUFFIXES, *itk.FORMATS, ".raw", ".zraw", ".raw.gz")
 _NOT_DICOM += (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json")
 WORST_LANDMARKS = 5
 
 
-class Verdict(NamedTuple):
+class Banner(NamedTuple):
     tone: str  # a class of base.html: ok, warning or failed
     title: str
     text: str
 
 
-def report_page(result: Result) -> str:
+def report_page(result: Record) -> str:
     values = _shared(result)
     ends = np.cumsum([len(stage) for stage in result.losses])
     stages = [
@@ -45,31 +46,21 @@ def report_page(result: Result) -> str:
     )
 
 
-def notebook_view(result: Result) -> str:
+def notebook_view(result: Record) -> str:
     return render("notebook.html", **_shared(result))
 
 
-def verdict(result: Result) -> Verdict:
+def verdict(result: Record) -> Banner:
     summary = result.summary
     if summary["status"] != "ok":
         reason = summary["reason"]
         text = f"{reason[:1].upper()}{reason[1:]}. Do not use this field."
-        return Verdict("failed", "The registration failed", text)
-    if summary["det_j_min"] <= 0:
-        text = f"det J falls to {summary['det_j_min']:.2f}, so the field has no inverse there."
-        return Verdict("warning", "Registered, but the field folds", text)
-    if summary["similarity_after"] < MIN_SIMILARITY:
-        text = f"Held to a strain of {summary['budget']:g}, the field no longer aligns the images."
-        return Verdict("warning", "Registered, but the budget is too tight", text)
-    if (
-        "tre" in summary
-        and summary["tre"] > summary["tre_before"] + result.fixed_grid.spacing.min()
-    ):
-        text = "Check the overlays, and that the two landmark files are paired and not swapped."
-        return Verdict("warning", "Registered, but the landmarks moved apart", text)
+        return Banner("failed", "The registration failed", text)
+    if found := doubts(summary):
+        return Banner("warning", f"Registered, but {found[0].sign}", found[0].advice)
     folds = "is proven never to fold" if summary["fold_free"] else "folds at no voxel"
     text = f"The images agree inside the mask, and the field {folds}."
-    return Verdict("ok", "Registered", text)
+    return Banner("ok", "Registered", text)
 
 
 def shown_names(files: Sequence[Path]) -> list[str] | None:
@@ -79,7 +70,7 @@ def shown_names(files: Sequence[Path]) -> list[str] | None:
     return [path.name for path in files]
 
 
-def _shared(result: Result) -> dict[str, Any]:
+def _shared(result: Record) -> dict[str, Any]:
     scene = Scene(result)
     return {
         "result": result,
@@ -90,11 +81,13 @@ def _shared(result: Result) -> dict[str, Any]:
     }
 
 
-def _landmarks(result: Result) -> dict[str, Any] | None:
+def _landmarks(result: Record) -> dict[str, Any] | None:
     if result.landmarks is None:
         return None
     fixed, moving = result.landmarks
-    before, after = (np.linalg.norm(at - moving, axis=1) for at in (fixed, result.to_moving(fixed)))
+    before, after = (
+        np.linalg.norm(at - moving, axis=1) for at in (fixed, result.deformation.forward(fixed))
+    )
     worst = np.argsort(-after)[:WORST_LANDMARKS]
     return {
         "count": len(fixed),

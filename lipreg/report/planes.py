@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, map_coordinates
+from scipy.ndimage import gaussian_filter1d
 
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.sampling import values_at
 from lipreg.geometry import Volume
-from lipreg.registration.deformation import Deformation
 
 MARGIN_MM = 24.0
 PIXELS = 420
@@ -81,23 +82,13 @@ def planes_through(points: np.ndarray) -> list[Plane]:
 
 def sample(volume: Volume, points: np.ndarray) -> np.ndarray:
     """Trilinear values at (..., 3) points, and NaN outside the volume."""
-    index = np.moveaxis(volume.grid.to_index(points), -1, 0)
-    values = map_coordinates(volume.array, index, np.float32, order=1, mode="nearest")
-    for along, size in zip(index, volume.grid.shape, strict=True):
-        values[(along < -0.5) | (along > size - 0.5)] = np.nan
-    return values
+    return np.where(volume.grid.contains(points), values_at(volume, points)[..., 0], np.nan)
 
 
 def moved(deformation: Deformation, points: np.ndarray) -> np.ndarray:
-    """x + u(x) at (..., 3) points, and 0 where a fit has diverged, which then shows as a fold."""
+    """x + u(x) at (..., 3) points, and 0 where a fit has diverged."""
     mapped = deformation.forward(points.reshape(-1, 3)).reshape(points.shape)
     return np.nan_to_num(mapped, copy=False, posinf=0, neginf=0)
-
-
-def jacobians(deformation: Deformation, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """(..., 3, 3) J at (..., 3) points, by central differences over the columns of `steps`."""
-    columns = [moved(deformation, points + s) - moved(deformation, points - s) for s in steps.T]
-    return np.stack(columns, -1) @ np.linalg.inv(2 * steps)
 
 
 def _fullest(coordinates: np.ndarray) -> float:

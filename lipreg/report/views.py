@@ -6,15 +6,15 @@ from functools import cached_property
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
+from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.fields.jacobians import determinant, gradients_at, strain
+from lipreg.fields.sampling import as_tensor
 from lipreg.geometry import Volume
-from lipreg.registration.certificate import strain
-from lipreg.registration.hounsfield import hounsfield_offset
-from lipreg.registration.sampling import as_tensor
+from lipreg.registration.record import Record
 from lipreg.report import pictures
 from lipreg.report.charts import coordinates, ticks
 from lipreg.report.pictures import Scale, blend, data_url, grey
-from lipreg.report.planes import BLOCK, Plane, jacobians, moved, planes_through, sample, scattered
-from lipreg.result import Result
+from lipreg.report.planes import BLOCK, Plane, moved, planes_through, sample, scattered
 
 WINDOW_HU = (-1000.0, 300.0)
 GRID_MM = 15.0
@@ -26,7 +26,7 @@ DET_LIMITS = (1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 8.0)
 class Scene:
     """What all planes share. For a loaded result, the masks stand in for the images."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Record) -> None:
         self.result = result
         self.images = result.fixed or result.fixed_mask, result.moving or result.moving_mask
         inside = scattered(result.fixed_mask)
@@ -58,10 +58,11 @@ class Scene:
 
     def derivatives(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """det J and the strain at (..., 3) points, over one voxel, as in jacobian.nii.gz."""
-        steps = self.result.fixed_grid.affine[:3, :3]
-        matrices = jacobians(self.result.deformation, points, steps)
-        gradients = np.moveaxis(matrices - np.eye(3), (-2, -1), (0, 1))
-        return np.linalg.det(matrices), strain(as_tensor(gradients, dtype=np.float64)).numpy()
+        flat = as_tensor(points.reshape(-1, 3), dtype=np.float64)
+        gradients = gradients_at(self.result.deformation.displacement, flat, self.result.fixed_grid)
+        # Where a fit has diverged, it shows as a fold.
+        det, strains = (f(gradients).nan_to_num(0).numpy() for f in (determinant, strain))
+        return det.reshape(points.shape[:-1]), strains.reshape(points.shape[:-1])
 
     def light(self, side: int, points: np.ndarray) -> np.ndarray:
         """The brightness of the fixed (0) or the moving (1) image."""

@@ -6,10 +6,10 @@ from typing import Unpack
 import numpy as np
 
 from lipreg.errors import InputError
-from lipreg.tasks.problem import Estimate, Problem
+from lipreg.tasks.interpolation import Prior
 from lipreg.tasks.raster import Raster, Source, read_matching, read_raster
-from lipreg.tasks.refinement import Prior
 from lipreg.tasks.restoration import DEFAULTS, Network, Restoration, restore
+from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, complete
 
 PICTURE_PRIOR = Prior(
@@ -41,9 +41,9 @@ def inpaint(
     if not missing.any() or missing.all():
         amount = "every" if missing.any() else "no"
         raise InputError(f"the mask marks {amount} pixel as missing: nonzero means missing")
-    problem = Problem(raster, ~missing, (1,) * missing.ndim)
+    samples = Samples(raster, ~missing, (1,) * missing.ndim)
     prior = (VOLUME_PRIOR if raster.grid else PICTURE_PRIOR) if refine else None
-    return restore(problem, network=network, budget=budget, prior=prior, options=options)
+    return restore(samples, network=network, budget=budget, prior=prior, options=options)
 
 
 def _marked(mask: Raster) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Solves a `Problem`: fit a network under a budget, then refine its image to meet the data."""
+"""An image from its `Samples`: fit a network under a budget, then make it meet the data."""
 
 import math
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from lipreg.geometry import Box
 from lipreg.nn import LipschitzNetwork, choose_device, fitting
 from lipreg.nn.layers import ConstrainedLinear
 from lipreg.tasks.field import Field, half_length
-from lipreg.tasks.problem import Estimate, Problem
+from lipreg.tasks.interpolation import Prior, interpolate_along_edges, resize
 from lipreg.tasks.raster import Raster
-from lipreg.tasks.refinement import Prior, refine, resize
+from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, fit, new_field
 
 Network = Literal["ffn", "siren", "gaussian"]
@@ -48,7 +48,7 @@ class Restoration(Raster):
 
 
 def restore(
-    problem: Problem,
+    samples: Samples,
     *,
     network: Network,
     budget: float | Estimate,
@@ -56,20 +56,20 @@ def restore(
     options: Options,
 ) -> Restoration:
     """Without a `prior`, the result is the network's own image."""
-    image, box = problem.image, problem.box()
-    resolution = problem.resolution(capacity=options["width"] ** 2)
-    slope_unit = problem.scale / half_length(box)
+    image, box = samples.image, samples.box()
+    resolution = samples.resolution(capacity=options["width"] ** 2)
+    slope_unit = samples.scale / half_length(box)
     # A flat image has no slope to allow, but a network needs some budget.
-    limit = problem.budget(budget) or slope_unit
+    limit = samples.budget(budget) or slope_unit
     with fitting(choose_device(options["device"])):
         design = _design(network, box.shape[1], half_length(box) / resolution, options)
         design["budget"] = limit / slope_unit
-        field = new_field(design, options, box=box, offset=problem.offset, scale=problem.scale)
-        losses = _fit(field, problem, resolution, options)
-        values = _assemble(field, problem, prior, resolution, progress=options["progress"])
-    array = values.reshape(problem.shape + image.array.shape[len(problem.shape) :])
-    step = 1 / np.array(problem.factors)
-    grid = image.grid and image.grid.subgrid((step - 1) / 2, step, problem.shape)
+        field = new_field(design, options, box=box, offset=samples.offset, scale=samples.scale)
+        losses = _fit(field, samples, resolution, options)
+        values = _assemble(field, samples, prior, resolution, progress=options["progress"])
+    array = values.reshape(samples.shape + image.array.shape[len(samples.shape) :])
+    step = 1 / np.array(samples.factors)
+    grid = image.grid and image.grid.subgrid((step - 1) / 2, step, samples.shape)
     return Restoration(array, grid, field, limit, losses)
 
 
@@ -91,18 +91,18 @@ def _design(network: Network, axes: int, samples: float, options: Options) -> di
     raise InputError(f"unknown network {network!r}: choose from {', '.join(get_args(Network))}")
 
 
-def _fit(field: Field, problem: Problem, resolution: float, options: Options) -> list[float]:
+def _fit(field: Field, samples: Samples, resolution: float, options: Options) -> list[float]:
     """Minimise the squared error of the field's block means."""
-    rng, known = np.random.default_rng(options["seed"]), problem.known
+    rng, known = np.random.default_rng(options["seed"]), samples.known
     # Deep in a hole the first guess stands in for data, or the network would ring there.
     usable = known if known.all() else known | ~ndimage.maximum_filter(known, 7)
     pool = np.flatnonzero(usable)
     pool = pool if len(pool) <= _POOL else rng.choice(pool, _POOL)
     pixels = np.stack(np.unravel_index(pool, known.shape), 1)
-    targets = problem.filled[tuple(pixels.T)] * (problem.bulk / problem.scale)
-    block = np.argwhere(np.ones(problem.factors))
-    points = field.normalised(problem.positions(pixels * problem.factors))
-    places = field.normalised(problem.positions(block))
+    targets = samples.filled[tuple(pixels.T)] * (samples.bulk / samples.scale)
+    block = np.argwhere(np.ones(samples.factors))
+    points = field.normalised(samples.positions(pixels * samples.factors))
+    places = field.normalised(samples.positions(block))
     places, values = places - places[0], torch.as_tensor(targets, device=field.device)
     blocks = max(options["batch"] // len(block), 1)
 
@@ -127,32 +127,32 @@ def _initialise(network: LipschitzNetwork, points: Tensor) -> None:
 
 
 def _assemble(
-    field: Field, problem: Problem, prior: Prior | None, resolution: float, *, progress: bool
+    field: Field, samples: Samples, prior: Prior | None, resolution: float, *, progress: bool
 ) -> np.ndarray:
     """The (*shape, C) result in the input's type, a tile at a time so that memory stays small."""
-    source = problem.image.values
-    result = np.empty(problem.shape + source.shape[-1:], source.dtype)
+    source = samples.image.values
+    result = np.empty(samples.shape + source.shape[-1:], source.dtype)
     inpainting = result.shape == source.shape
-    for core, tile in tqdm(list(problem.tiles()), "refining", disable=not progress, leave=False):
-        if inpainting and problem.known[core].all():
+    for core, tile in tqdm(list(samples.tiles()), "refining", disable=not progress, leave=False):
+        if inpainting and samples.known[core].all():
             result[core] = source[core]
             continue
         if prior:
-            values = _refined(field, problem, prior, tile, resolution)[problem.enlarged(core, tile)]
+            values = _refined(field, samples, prior, tile, resolution)[samples.enlarged(core, tile)]
         else:
-            values = field(problem.positions(np.moveaxis(np.mgrid[problem.enlarged(core)], 0, -1)))
+            values = field(samples.positions(np.moveaxis(np.mgrid[samples.enlarged(core)], 0, -1)))
         if inpainting:
-            values = _cast(values.clip(problem.low, problem.high), source.dtype)
-            result[core] = np.where(problem.known[core][..., None], source[core], values)
+            values = _cast(values.clip(samples.low, samples.high), source.dtype)
+            result[core] = np.where(samples.known[core][..., None], source[core], values)
         else:
-            result[problem.enlarged(core)] = _cast(values, source.dtype)
+            result[samples.enlarged(core)] = _cast(values, source.dtype)
     return result
 
 
 def _refined(
-    field: Field, problem: Problem, prior: Prior, tile: Box, resolution: float
+    field: Field, samples: Samples, prior: Prior, tile: Box, resolution: float
 ) -> np.ndarray:
-    window, spacing = problem.enlarged(tile), problem.image.spacing / problem.factors
+    window, spacing = samples.enlarged(tile), samples.image.spacing / samples.factors
     shape = tuple(part.stop - part.start for part in window)
     # In a large image the network is smooth from pixel to pixel, and fewer points describe it.
     counts = np.minimum(shape, np.ceil(4 * spacing * shape / resolution).astype(int) + 1)
@@ -160,20 +160,20 @@ def _refined(
         np.linspace(part.start, part.stop - 1, n) for part, n in zip(window, counts, strict=True)
     ]
     lattice = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-    guide = (field(problem.positions(lattice)) - problem.offset) / problem.bulk
+    guide = (field(samples.positions(lattice)) - samples.offset) / samples.bulk
 
     def tensor(values: np.ndarray) -> Tensor:
         on_device = torch.as_tensor(values, dtype=torch.float32, device=field.device)
         return on_device.movedim(-1, 0).contiguous()
 
-    values = refine(
-        tensor(problem.filled[tile]),
-        tensor(problem.known[tile][..., None]),
+    values = interpolate_along_edges(
+        tensor(samples.filled[tile]),
+        tensor(samples.known[tile][..., None]),
         resize(tensor(guide), shape, align_corners=True),
         spacing=spacing,
         prior=prior,
     )
-    return values.movedim(0, -1).cpu().numpy() * problem.bulk + problem.offset
+    return values.movedim(0, -1).cpu().numpy() * samples.bulk + samples.offset
 
 
 def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -7,10 +7,10 @@ from typing import Unpack
 import numpy as np
 
 from lipreg.errors import InputError
-from lipreg.tasks.problem import Estimate, Problem
+from lipreg.tasks.interpolation import Prior
 from lipreg.tasks.raster import Raster, Source, read_raster
-from lipreg.tasks.refinement import Prior
 from lipreg.tasks.restoration import DEFAULTS, Network, Restoration, restore
+from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, complete
 
 MAX_FACTOR = 16
@@ -39,9 +39,9 @@ def upscale(
     """
     options = complete(options, DEFAULTS)
     raster = read_raster(image, "image")
-    problem = Problem(raster, np.ones(raster.shape, bool), _factors(factor, raster))
+    samples = Samples(raster, np.ones(raster.shape, bool), _factors(factor, raster))
     prior = (VOLUME_PRIOR if raster.grid else PICTURE_PRIOR) if refine else None
-    return restore(problem, network=network, budget=budget, prior=prior, options=options)
+    return restore(samples, network=network, budget=budget, prior=prior, options=options)
 
 
 def _factors(factor: int | Sequence[int], image: Raster) -> tuple[int, ...]:

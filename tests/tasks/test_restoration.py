@@ -10,7 +10,7 @@ from lipreg.budget import oracle_budget
 from lipreg.errors import InputError
 from lipreg.geometry import Volume
 from lipreg.io.images import to_sitk
-from lipreg.tasks import compare, inpaint, problem, roughness, upscale
+from lipreg.tasks import compare, inpaint, roughness, samples, upscale
 
 TINY = {"width": 16, "steps": 5, "batch": 64}
 SMALL = {"width": 48, "steps": 120, "batch": 256, "learning_rate": 0.01}
@@ -98,7 +98,7 @@ def test_tiles_leave_no_seams(picture, missing, monkeypatch):
         return inpaint(picture, missing, **TINY).array, upscale(picture[::4, ::4], 3, **TINY).array
 
     whole = both()
-    monkeypatch.setitem(problem._TILES, 2, (45, 12))
+    monkeypatch.setitem(samples._TILES, 2, (45, 12))
     assert min(map(psnr, both(), whole)) > 45
 
 

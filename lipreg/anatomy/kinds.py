@@ -1,0 +1,31 @@
+"""What kind of image this is, which decides how it is carried."""
+
+import numpy as np
+
+from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.geometry import Volume
+
+
+def default_fill(image: Volume, labels: bool) -> float:
+    """Air for a CT in HU. In unsigned storage, and in every other image, that is 0."""
+    if labels or image.array.min() > -500:
+        return 0.0
+    # A tightly cropped or masked CT lacks the soft tissue by which CT is recognised.
+    is_ct = hounsfield_offset(image) == 0 or np.median(image.array[::4, ::4, ::4]) < -400
+    return -1000.0 if is_ct else 0.0
+
+
+def looks_like_labels(image: Volume) -> bool:
+    """Whether the image holds whole numbers from -1 up, most of which come in patches."""
+    if image.array.min() < -1:
+        return False
+    filled = np.flatnonzero(image.array.any((1, 2)))
+    sample = image.array[filled[:: max(len(filled) // 8, 1)]]
+    if (sample != sample.round()).any():
+        return False
+    labelled = sample[..., :-1] != 0
+    values, neighbours = sample[..., :-1][labelled], sample[..., 1:][labelled]
+    # Each value has one vote, so that a CT's constant air cannot outvote its tissue.
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    in_patches = np.bincount(which, (neighbours == values) | (neighbours == 0)) / counts
+    return not len(values) or bool(np.median(in_patches) >= 0.5)

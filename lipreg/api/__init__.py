@@ -1,0 +1,1 @@
+"""What users call: one verb a file, and the result that they share."""

@@ -1,0 +1,163 @@
+"""What a registration returns, whatever its method."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike
+
+from lipreg.anatomy.kinds import default_fill, looks_like_labels
+from lipreg.errors import InputError, RegistrationError, check_choice
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.inverse import Inverse, inverse_points
+from lipreg.fields.metrics import dense_determinant
+from lipreg.fields.resample import check_overlap, resample
+from lipreg.geometry import Grid, Volume
+from lipreg.io.atomic import staged_file
+from lipreg.io.converters import as_flow_field, as_sitk_transform
+from lipreg.io.images import ImageLike, read_volume, to_sitk
+from lipreg.io.paths import PathLike, as_path
+from lipreg.io.transforms import SavedTransform, read_transform, write_transform
+from lipreg.registration.record import Record
+from lipreg.report.pair import notebook_view, report_page
+
+if TYPE_CHECKING:
+    from deepali.data import FlowField
+
+OTHER_SIDE = {"fixed": "moving", "moving": "fixed"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Record):
+    """A transform from the fixed image's space to the moving image's: x -> x + u(x), in LPS mm."""
+
+    def to_moving(self, points: ArrayLike) -> np.ndarray:
+        """Where (N, 3) points of the fixed image lie in the moving image."""
+        return self.deformation.forward(_as_points(points))
+
+    def to_fixed(self, points: ArrayLike) -> np.ndarray:
+        """Where (N, 3) points of the moving image lie in the fixed image."""
+        return inverse_points(self.deformation, _as_points(points))
+
+    def grid_of(self, side: str) -> Grid:
+        check_choice("space", side, OTHER_SIDE)
+        return self.fixed_grid if side == "fixed" else self.moving_grid
+
+    def warp(
+        self,
+        image: ImageLike,
+        *,
+        to: str = "fixed",
+        like: ImageLike | None = None,
+        labels: bool | None = None,
+        fill: float | None = None,
+    ) -> sitk.Image:
+        """An image of one space, on any grid, carried to the other.
+
+        Args:
+            to: "fixed" for an image in the moving image's space, or "moving" for the reverse.
+            like: an image in the space `to`, whose grid the result gets in place of that image's.
+            labels: whether to keep the values and their type, rather than interpolate linearly
+                to float32. By default, label maps are recognised.
+            fill: the value where the image has no data. By default air for CT, and otherwise 0.
+        """
+        grid = None if like is None else read_volume(like, name="reference image").grid
+        volume = read_volume(image)
+        return to_sitk(self.warp_volume(volume, to=to, grid=grid, labels=labels, fill=fill))
+
+    def warp_volume(
+        self,
+        image: Volume,
+        *,
+        to: str = "fixed",
+        grid: Grid | None = None,
+        labels: bool | None = False,
+        fill: float | None = None,
+        name: str = "the image",
+    ) -> Volume:
+        """`warp`, without the conversions to and from SimpleITK."""
+        grid = grid or self.grid_of(to)
+        check_overlap(grid, self.grid_of(to), "the reference image", to)
+        check_overlap(image.grid, self.grid_of(OTHER_SIDE[to]), name, OTHER_SIDE[to])
+        labels = looks_like_labels(image) if labels is None else labels
+        if fill is None:
+            fill = default_fill(image, labels)
+        elif labels and image.array.dtype.kind in "ui":
+            limits = np.iinfo(image.array.dtype)
+            if not (limits.min <= fill <= limits.max and fill == round(fill)):
+                raise InputError(f"labels of type {limits.dtype} cannot be filled with {fill}")
+        motion = self.deformation if to == "fixed" else Inverse(self.deformation, grid)
+        return resample(image, grid, motion, labels=labels, fill=fill)
+
+    def displacement_field(self) -> sitk.Image:
+        """u on the fixed grid, as float32 vectors in LPS mm, pre-alignment included."""
+        return to_sitk(self.deformation.dense(self.fixed_grid))
+
+    def sitk_transform(self) -> sitk.DisplacementFieldTransform:
+        """The field as a transform, for `sitk.Resample(moving, fixed, transform)`."""
+        return as_sitk_transform(self.deformation.dense(self.fixed_grid))
+
+    def flow_field(self) -> "FlowField":
+        """The field for deepali, with vectors in world axes."""
+        return as_flow_field(self.deformation.dense(self.fixed_grid))
+
+    def jacobian_determinant(self) -> sitk.Image:
+        """det J on the fixed grid: the volume in the moving image of a unit of fixed tissue."""
+        return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file for `lipreg.load`."""
+        masks = self.fixed_mask, self.moving_mask
+        with staged_file(path, inputs=self.input_files) as stage:
+            write_transform(
+                stage, SavedTransform(self.deformation.lattice, *masks, self.summary, self.losses)
+            )
+
+    def save_report(self, path: PathLike) -> None:
+        """Write the report, one HTML file that opens offline."""
+        with staged_file(path, inputs=self.input_files) as stage:
+            stage.write_text(report_page(self), "utf-8", errors="replace")
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self)
+
+    def __repr__(self) -> str:
+        return f"<lipreg.Result: {self.summary['method']}, {self.summary['status']}>"
+
+
+def load(path: PathLike) -> Result:
+    """Open a transform that `Result.save` wrote, or the output folder of `lipreg register`."""
+    saved = read_transform(transform_file(path))
+    masks = saved.fixed_mask, saved.moving_mask
+    return Result(Deformation(saved.lattice), *masks, saved.summary, saved.losses)
+
+
+def transform_file(path: PathLike) -> PathLike:
+    return as_path(path) / "transform.safetensors" if path and as_path(path).is_dir() else path
+
+
+def open_successful(transform: Result | PathLike) -> tuple[Result, list[PathLike]]:
+    """A result that did not fail, and the files behind it, which no output may replace."""
+    if isinstance(transform, Result):
+        result, files = transform, list[PathLike](transform.input_files)
+    elif isinstance(transform, str | os.PathLike):
+        result, files = load(transform), [transform_file(transform)]
+    else:
+        raise InputError(f"a transform must be a Result or a path, not {type(transform).__name__}")
+    if result.summary["status"] != "ok":
+        raise RegistrationError(f"this registration failed: {result.summary['reason']}", result)
+    return result, files
+
+
+def _as_points(points: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(points, np.float64)
+    except (TypeError, ValueError):
+        raise InputError("points must be an (N, 3) array of LPS millimetres") from None
+    if array.ndim != 2 or array.shape[1] != 3:
+        raise InputError(f"points must be an (N, 3) array of LPS millimetres, not {array.shape}")
+    if not np.isfinite(array).all():
+        raise InputError("points must be finite, but some are NaN or infinite")
+    return array

@@ -1,0 +1,93 @@
+"""Blur and changes of resolution, as matrix products along each axis."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.fields.sampling import as_tensor, empty
+from lipreg.geometry import Grid
+
+# Outputs of one product. A CPU gains by skipping a band's zeros, and a GPU by fewer launches.
+_BLOCKS = {"cpu": 32, "cuda": 1024}
+
+
+def coarsened(grid: Grid, spacing_mm: float) -> Grid:
+    """A grid between the same corner voxels, with no axis much finer than `spacing_mm`."""
+    cells = np.array(grid.shape) - 1
+    fewer = np.ceil(cells * grid.spacing / spacing_mm - 1e-3)
+    fewer = np.where(fewer < 0.9 * cells, fewer, cells)
+    return grid.subgrid((0, 0, 0), cells / fewer, fewer + 1)
+
+
+def blur(values: Tensor, grid: Grid, sigma_mm: float | np.ndarray, onto: Grid) -> Tensor:
+    """`values` on `grid`, blurred and resampled `onto` a grid between the same corner voxels.
+
+    Weights are normalised at the border, so what lies outside has no influence.
+    """
+    sigmas = sigma_mm / grid.spacing
+    return _filter(values, map(_gaussian, grid.shape, onto.shape, sigmas)).view(onto.shape)
+
+
+def upsample(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
+    """Lanczos interpolation `onto` a finer grid between the same corner voxels."""
+    distances = map(_distances, grid.shape, onto.shape)
+    kernels = (np.sinc(d) * np.sinc(d / 3) * (d < 3) for d in distances)
+    return _filter(values, kernels).view(onto.shape)
+
+
+def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
+    """Cubic interpolation of (channels, *grid.shape) values, which leaves an affine field so."""
+    matrices = map(_catmull_rom, grid.shape, onto.shape)
+    return separable(field, [as_tensor(matrix, field.device) for matrix in matrices])
+
+
+def smoothers(grid: Grid, sigma: float, device: torch.device) -> list[Tensor]:
+    """Matrices for `separable` that blur by `sigma` voxels."""
+    kernels = (_gaussian(size, size, sigma) for size in grid.shape)
+    return [as_tensor(kernel / kernel.sum(1, keepdims=True), device) for kernel in kernels]
+
+
+def separable(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """A (new, old) matrix applied along each spatial axis of small (channels, a, b, c) values."""
+    a, b, c = matrices
+    return b @ (a @ values.flatten(2)).unflatten(2, values.shape[2:]) @ c.T
+
+
+def _filter(values: Tensor, kernels: Iterable[np.ndarray]) -> Tensor:
+    """`separable` for one large volume and banded weights, which it normalises."""
+    size = _BLOCKS[values.device.type]
+    for kernel in kernels:
+        new, old = kernel.shape
+        matrix = as_tensor(kernel.T / kernel.sum(1), values.device)
+        # Each product consumes the first axis and appends its replacement.
+        lines = values.reshape(old, -1).T
+        values = empty((len(lines), new), values.device)
+        for start in range(0, new, size):
+            block = slice(start, start + size)
+            reached = np.flatnonzero(kernel[block].any(0))
+            band = slice(reached[0], reached[-1] + 1)
+            torch.mm(lines[:, band], matrix[band, block], out=values[:, block])
+    return values
+
+
+@lru_cache(64)
+def _gaussian(old: int, new: int, sigma: float) -> np.ndarray:
+    """Weights for a `sigma` in samples. One too narrow to sample becomes linear interpolation."""
+    distance = _distances(old, new)
+    if sigma < 0.5:
+        return (1 + sigma**2 / 2 - distance).clip(0)
+    return np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 3 * sigma + 0.5)
+
+
+def _catmull_rom(old: int, new: int) -> np.ndarray:
+    d = np.abs(np.arange(-1, old + 1) - np.linspace(0, old - 1, new)[:, None]).clip(max=2)
+    weights = np.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, (1 - d) * (2 - d) ** 2 / 2)
+    # The samples past each end continue the line through the last two.
+    return weights @ np.pad(np.eye(old), ((1, 1), (0, 0)), "reflect", reflect_type="odd")
+
+
+def _distances(old: int, new: int) -> np.ndarray:
+    return np.abs(np.arange(old) - np.linspace(0, old - 1, new)[:, None])

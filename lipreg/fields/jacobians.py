@@ -1,0 +1,96 @@
+"""Gradients G = ∇u of a displacement, and what follows from them.
+
+Gradients are held as `G[j][i]` = ∂uᵢ/∂xⱼ, each of any shape, with i and j in one frame.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.fields.sampling import as_tensor
+from lipreg.geometry import Grid
+
+Gradients = Tensor | Sequence[Tensor]
+
+
+def differences(vectors: Tensor, *, central: bool) -> list[Tensor]:
+    """The change of (3, a, b, c) values from one voxel to the next, along each axis.
+
+    Central differences are one-sided at the border. Forward ones leave out the last voxels.
+    """
+    if not central:
+        ahead = vectors[:, 1:, :-1, :-1], vectors[:, :-1, 1:, :-1], vectors[:, :-1, :-1, 1:]
+        return [part - vectors[:, :-1, :-1, :-1] for part in ahead]
+    columns = [torch.empty_like(vectors) for _ in range(3)]
+    for axis, column in enumerate(columns, 1):
+        values, change = vectors.movedim(axis, 0), column.movedim(axis, 0)
+        torch.sub(values[2:], values[:-2], out=change[1:-1]).div_(2)
+        change[0], change[-1] = values[1] - values[0], values[-1] - values[-2]
+    return columns
+
+
+def in_voxels(vectors: Tensor, grid: Grid) -> Tensor:
+    """(3, ...) vectors in LPS mm as steps along the grid's axes, less the first of them.
+
+    Their `differences` are similar to G, and so give its determinant on any grid.
+    """
+    flat = vectors.flatten(1)
+    matrix = as_tensor(np.linalg.inv(grid.affine[:3, :3]), vectors.device)
+    return (matrix @ (flat - flat[:, :1])).view_as(vectors)
+
+
+def gradients_at(displacement: Callable[[Tensor], Tensor], points: Tensor, grid: Grid) -> Tensor:
+    """(3, 3, N) G in LPS at (N, 3) points, by central differences over a voxel of `grid`."""
+    steps = as_tensor(grid.affine[:3, :3].T, dtype=np.float64).to(points)
+    changes = torch.stack([displacement(points + s) - displacement(points - s) for s in steps])
+    return torch.tensordot((2 * steps).inverse(), changes.mT, 1)
+
+
+def cross(a: Gradients, b: Gradients) -> list[Tensor]:
+    """Of vectors whose components come first. Unlike torch's, it is quick in that layout."""
+    return [(a[i] * b[j]).addcmul_(a[j], b[i], value=-1) for i, j in ((1, 2), (2, 0), (0, 1))]
+
+
+def dot(a: Gradients, b: Gradients) -> Tensor:
+    return (a[0] * b[0]).addcmul_(a[1], b[1]).addcmul_(a[2], b[2])
+
+
+def jacobian_columns(gradients: Gradients) -> list[list[Tensor]]:
+    """The columns of J = I + G."""
+    return [[g + 1 if i == j else g for i, g in enumerate(gradients[j])] for j in range(3)]
+
+
+def determinant(gradients: Gradients) -> Tensor:
+    """det J: the volume that a unit of tissue takes after the motion."""
+    a, b, c = jacobian_columns(gradients)
+    return dot(a, cross(b, c))
+
+
+def strain(gradients: Gradients) -> Tensor:
+    """‖G‖₂, which is what the budget bounds."""
+    return _eigenvalues(lambda i, j: dot(gradients[i], gradients[j]), 1)[0].clamp(min=0).sqrt()
+
+
+def squeeze(gradients: Gradients) -> Tensor:
+    """-λ_min of the symmetric part of G. No line shrinks by more than this share."""
+    return _eigenvalues(lambda i, j: (gradients[i][j] + gradients[j][i]) / -2, 1)[0]
+
+
+def stretches(gradients: Gradients) -> Tensor:
+    """(3, ...) singular values of J, from the largest to the smallest."""
+    columns = jacobian_columns(gradients)
+    return torch.stack(_eigenvalues(lambda i, j: dot(columns[i], columns[j]), 3)).clamp(0).sqrt()
+
+
+def _eigenvalues(entry: Callable[[int, int], Tensor], count: int) -> list[Tensor]:
+    """The largest `count` of symmetric 3×3 matrices, by the trigonometric solution of the cubic."""
+    diagonal = [entry(i, i) for i in range(3)]
+    mean = (diagonal[0] + diagonal[1] + diagonal[2]) / 3
+    a, b, c = (value - mean for value in diagonal)
+    d, e, f = entry(0, 1), entry(1, 2), entry(0, 2)
+    spread = ((a * a + b * b + c * c + 2 * (d * d + e * e + f * f)) / 6).sqrt()
+    product = a * b * c + 2 * d * e * f - a * e * e - b * f * f - c * d * d
+    angle = (product / (2 * spread**3)).nan_to_num(0).clamp(-1, 1).acos() / 3
+    return [mean + 2 * spread * (angle - n * torch.pi * 2 / 3).cos() for n in range(count)]

@@ -1,0 +1,121 @@
+"""The least change that brings a field within its limits."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.fields.cells import Cells, Measure
+from lipreg.fields.certificate import peak, rounding_strain, shortfall
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.jacobians import Gradients, squeeze, strain
+from lipreg.fields.sampling import CPU, as_tensor, chunk_size
+from lipreg.geometry import Volume
+from lipreg.nn import fitting
+
+# No line in tissue may shrink below 1 - MAX_SQUEEZE of its length.
+MAX_SQUEEZE = 0.95
+# Cells above the first load are pulled towards the second. Aiming inside lets the iteration end.
+NEARLY_FULL, AIMED_LOAD = 0.98, 0.96
+# A strong pull is quick, but neighbours can pass an excess to and fro for ever. So it fades.
+STRONG_PULL, STRONG_STEPS = 4.0, 15
+# A repair stops after this many steps, or this many visits to cells.
+MAX_STEPS, MAX_VISITS = 200, 1.5e6
+# Unfolding aims at this multiple of the det J that it needs, for the same reason.
+OVERSHOOT = 3.0
+
+
+def hold(
+    field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU
+) -> Volume:
+    """A field near `field` that cannot fold and keeps its strain within `budget`.
+
+    Cells that break a limit contract towards their mean displacement, from coarse to fine. Nodes
+    with high `weights` move least. One global factor then removes what excess is left. A field
+    that is within the limits, or not finite, is returned itself.
+    """
+    # Twice the allowance: once for rounding the lattice, and once for rounding the voxels.
+    rounding = 2 * rounding_strain(field, voxel_mm)
+    if not np.isfinite(rounding):
+        return field
+    limits: dict[Measure, float] = {strain: budget - rounding, squeeze: MAX_SQUEEZE - rounding}
+    if min(limits.values()) <= 0:
+        return _shrunk(field, weights, np.inf)
+
+    def excess(candidate: Volume) -> float:
+        cells = Cells(candidate, device, candidate.grid)
+        ceilings = cells.ceilings()
+        return max(peak(cells, ceilings, measure, most) / most for measure, most in limits.items())
+
+    if excess(field) <= 1:
+        return field
+    for stride in (8, 4, 2, 1):
+        box = (slice(None, None, stride),) * 3
+        coarse = field.crop(box)
+        if min(coarse.grid.shape) > 1:
+            relaxed = _contracted(coarse, weights[box], limits)
+            change = Deformation(Volume(relaxed.array - coarse.array, coarse.grid))
+            field = Volume(field.array + change.dense(field.grid).array, field.grid)
+    return _shrunk(field, weights, excess(field))
+
+
+def unfold(cells: Cells, suspects: Tensor, least_det: float, rounding: float = 0.0) -> bool:
+    """Move nodes until det J is proven above `least_det` in `suspects` and in all that they touch.
+
+    Each cell that falls short takes the shortest step that would mend it. Where tissue is sheared,
+    that is a small step across the shear. Returns whether the repair succeeded.
+    """
+    lack = partial(shortfall, rounding=rounding)
+    for _ in range(MAX_STEPS):
+        short = suspects[cells.highest(suspects, lack) > -least_det]
+        if not len(short):
+            return True
+        corners = cells.corners(short)
+        moves = [
+            _mending(cells, cells.nodes[:, part], lack, OVERSHOOT * least_det)
+            for part in corners.split(chunk_size(short.device), 1)
+        ]
+        nodes, places, counts = corners.unique(return_inverse=True, return_counts=True)
+        sums = cells.nodes.new_zeros(3, len(nodes))
+        sums.index_add_(1, places.flatten(), torch.cat(moves, 2).flatten(1))
+        cells.nodes[:, nodes] += sums / counts.sqrt()
+        suspects = cells.around(nodes)
+    return False
+
+
+def _mending(cells: Cells, vectors: Tensor, lack: Measure, aim: float) -> Tensor:
+    """Newton's step for (3, 8, N) corners, on the sum of the squares of what each cell lacks."""
+    with fitting(vectors.device):
+        vectors = vectors.clone().requires_grad_()
+        cost = (lack(cells.gradients(vectors)) + aim).relu().square().sum(0)
+        (slope,) = torch.autograd.grad(cost.sum(), vectors)
+    return slope * (-2 * cost.detach().float() / slope.square().sum((0, 1)).clamp(min=1e-12))
+
+
+def _shrunk(field: Volume, weights: np.ndarray, factor: float) -> Volume:
+    centre = np.average(field.array.reshape(-1, 3), 0, weights.ravel()).astype(np.float32)
+    return Volume(centre + (field.array - centre) / np.float32(factor), field.grid)
+
+
+def _contracted(field: Volume, weights: np.ndarray, limits: dict[Measure, float]) -> Volume:
+    def load(gradients: Gradients) -> Tensor:
+        return torch.stack([measure(gradients) / most for measure, most in limits.items()]).amax(0)
+
+    cells = Cells(Volume(field.array.copy(), field.grid), within=field.grid)
+    inertia = as_tensor(weights).flatten()
+    (active,) = (cells.ceilings() > min(limits.values())).nonzero(as_tuple=True)
+    visits = 0
+    for step in range(MAX_STEPS):
+        loads = cells.highest(active, load).float()
+        visits += len(active)
+        if not (loads > 1).any() or visits > MAX_VISITS:
+            break
+        corners, loads = cells.corners(active[loads > NEARLY_FULL]), loads[loads > NEARLY_FULL]
+        u, masses = cells.nodes[:, corners], inertia[corners]
+        mean = (u * masses).sum(1, keepdim=True) / masses.sum(0)
+        gain = STRONG_PULL if step < STRONG_STEPS else STRONG_STEPS / step
+        pull = (mean - u) * (gain * (1 - AIMED_LOAD / loads)).clamp(max=1) / len(corners)
+        cells.nodes.index_add_(1, corners.flatten(), pull.flatten(1))
+        active = cells.around(corners)
+    return cells.field()

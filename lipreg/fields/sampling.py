@@ -1,0 +1,111 @@
+"""Trilinear interpolation of a tensor on a grid, at points in LPS mm."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from lipreg.geometry import Grid, Volume
+from lipreg.nn import full_precision
+
+CPU = torch.device("cpu")
+CORNERS = np.array(list(product((0, 1), repeat=3)))  # of a cell, in steps along the axes
+
+
+def as_tensor(
+    array: np.ndarray, device: torch.device | str = "cpu", dtype: type = np.float32
+) -> Tensor:
+    """A tensor of an array with any type and strides. It may share the array's memory."""
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"])).to(device)
+
+
+def empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Float32 memory. NumPy's comes in huge pages, which are several times faster to fill."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+def chunk_size(device: torch.device) -> int:
+    """How many points to take at once: enough to fill a GPU, or to stay in a CPU's cache."""
+    return 2**20 if device.type == "cuda" else 2**12
+
+
+def slab_size(device: torch.device) -> int:
+    """The same for voxels, each of which needs less memory."""
+    return 2**24 if device.type == "cuda" else 2**19
+
+
+def slabs(grid: Grid, device: torch.device = CPU) -> Iterator[slice]:
+    """Runs of whole slices, so that work on a large grid needs little memory."""
+    step = max(slab_size(device) // (grid.shape[1] * grid.shape[2]), 1)
+    for start in range(0, grid.shape[0], step):
+        yield slice(start, min(start + step, grid.shape[0]))
+
+
+def rows_of(grid: Grid, rows: slice) -> Grid:
+    return grid.crop((rows, slice(None), slice(None)))
+
+
+def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:
+    """(*grid.shape, 3) float32 centres of all voxels. In memory they lie by component."""
+    affine = as_tensor(grid.affine[:3], device)
+    a, b, c = (affine[:, [i]] * torch.arange(n, device=device) for i, n in enumerate(grid.shape))
+    planes = b[:, None, :, None] + c[:, None, None]
+    return ((a + affine[:, [3]])[:, :, None, None] + planes).movedim(0, -1)
+
+
+class Sampler:
+    """Differentiable lookups in (channels, *grid.shape) values, which continue past the border."""
+
+    def __init__(self, values: Tensor, grid: Grid) -> None:
+        self.values, self.grid = values, grid
+        # grid_sample wants [-1, 1] along each axis, fastest axis first.
+        to_unit = (
+            np.linalg.inv(grid.affine)[:3] * 2 / np.maximum(np.array(grid.shape) - 1, 1)[:, None]
+        )
+        to_unit[:, 3] -= 1
+        matrix = as_tensor(to_unit[::-1], dtype=np.float64).to(values)
+        self._matrix, self._offset = matrix[:, :3], matrix[:, 3:]
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """(N, 3) points to (N, channels) values."""
+        unit = torch.addmm(self._offset, self._matrix, points.T).T
+        # On a CPU, grid_sample threads over the batch axis only.
+        batches = int(np.gcd(len(points), torch.get_num_threads()))
+        values = grid_sample(
+            self.values.expand(batches, -1, -1, -1, -1),
+            unit.view(batches, 1, 1, len(points) // batches, 3),
+            padding_mode="border",
+            align_corners=True,
+        )
+        return values.movedim(1, -1).reshape(len(points), len(self.values))
+
+
+class Lookup:
+    """A `Sampler` for a volume of any type, in the precision and on the device of the points."""
+
+    def __init__(self, volume: Volume) -> None:
+        self._volume = volume
+        self._samplers: dict[tuple[torch.dtype, torch.device], Sampler] = {}
+
+    def __call__(self, points: Tensor) -> Tensor:
+        if (kind := (points.dtype, points.device)) not in self._samplers:
+            array, grid = self._volume.array, self._volume.grid
+            channels = array[None] if array.ndim == 3 else np.moveaxis(array, -1, 0)
+            dtype = np.float64 if points.dtype == torch.float64 else np.float32
+            self._samplers[kind] = Sampler(as_tensor(channels, points.device, dtype), grid)
+        return self._samplers[kind](points)
+
+
+def values_at(volume: Volume, points: np.ndarray) -> np.ndarray:
+    """(..., channels) float32 values at (..., 3) points. Only the voxels in reach are copied."""
+    index = volume.grid.to_index(points).reshape(-1, 3).clip(0, np.array(volume.grid.shape) - 1)
+    start, stop = index.min(0).astype(int), index.max(0).astype(int) + 2
+    reached = volume.array[tuple(map(slice, start, stop))]
+    lookup = Lookup(Volume(reached, Grid(reached.shape[:3], np.eye(4))))
+    with full_precision(CPU):
+        return lookup(as_tensor(index - start)).numpy().reshape(*points.shape[:-1], -1)

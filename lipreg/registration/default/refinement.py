@@ -1,0 +1,111 @@
+"""Gauss-Newton steps on a lattice: each sees the whole mask, where a network sees a batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.fields.sampling import CORNERS, Sampler, as_tensor, chunk_size, world_points
+from lipreg.geometry import Grid
+from lipreg.registration.default.bending import Bending
+from lipreg.registration.scan import Scan
+from lipreg.registration.similarity import point_costs
+
+# The weight of bending, in mm², for each unit of the residuals' variance.
+RIGIDITY = 650.0
+LEAST_VARIANCE = 0.005  # so that images without noise still get a smooth field
+# Where the mask's coverage lies between these, a point belongs to its rim.
+RIM_FROM, RIM_TO = 0.4, 0.995
+# A cell is compared if its centre has this share of the mask's fullest coverage.
+LEAST_COVERAGE = 0.1
+# Steps of the R2 sequence, which spreads any number of points evenly over a square.
+SPREAD = (0.754878, 0.569840)
+
+
+class Level(NamedTuple):
+    blur_mm: float
+    spacing_mm: float  # of the lattice
+    steps: int
+    point_mm3: float  # one point is compared in each such volume
+    rim: float = 1.0  # the weight of points on the mask's rim
+    rigidity: float = 1.0
+
+
+def refine(
+    fixed: Scan, moving: Scan, field: Tensor, grid: Grid, level: Level
+) -> tuple[Tensor, list[float]]:
+    """A better (3, *grid.shape) displacement `field`, and the mismatch before each step."""
+    cells = _Points(fixed, grid, level.point_mm3)
+    nodes = world_points(grid, field.device).movedim(-1, 0)
+    bending = Bending(grid, fixed.coverage(nodes.flatten(1).T).view(1, *grid.shape))
+    lookup, mapped = moving.features(level.blur_mm), nodes + field
+    targets = []
+    for corners in cells.chunks:
+        points = cells.spread(nodes, corners)
+        seen = fixed.sees(points) & moving.sees(cells.spread(mapped, corners))
+        coverage = fixed.coverage(points)
+        counted = seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
+        targets.append((counted, *_with_slopes(fixed.features(level.blur_mm), points)))
+    weights = torch.cat([counted for counted, _, _ in targets])
+    count = weights.sum().clamp(min=1e-6)
+    # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
+    rigidity = RIGIDITY * level.rigidity * count / weights.count_nonzero().clamp(min=1)
+
+    losses = []
+    for _ in range(level.steps):
+        sums = field.new_zeros(12, field[0].numel())
+        loss = squares = field.new_zeros(())
+        for corners, (counted, wanted, fixed_slopes) in zip(cells.chunks, targets, strict=True):
+            found, moving_slopes = _with_slopes(lookup, cells.spread(mapped, corners))
+            # Each image's slope carries its own noise, so their mean is the better guide.
+            slopes = moving_slopes.lerp_(fixed_slopes, 0.5)
+            residuals = found - wanted
+            costs = point_costs(residuals)
+            weighted = slopes * (counted / costs)
+            cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
+            loss, squares = loss + costs @ counted, squares + residuals.square() @ counted
+        gradient, hessian = sums.view(4, 3, *grid.shape).split((1, 3))
+        # The worse the images agree, the less they are trusted.
+        weight = rigidity * (squares / count + LEAST_VARIANCE)
+        field = field + bending.step(field, gradient[0], hessian, weight)
+        mapped = nodes + field
+        losses.append(loss / count)
+    return field, torch.stack(losses).tolist()
+
+
+class _Points:
+    """The cells of a grid that reach into a scan's mask, with the same points in each."""
+
+    def __init__(self, scan: Scan, grid: Grid, point_mm3: float) -> None:
+        device = scan.image.device
+        centres = world_points(grid.subgrid((0.5,) * 3, 1, np.array(grid.shape) - 1), device)
+        coverage = scan.coverage(centres.view(-1, 3)).view(centres.shape[:3])
+        inside = coverage >= LEAST_COVERAGE * coverage.max()
+        strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
+        firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1, keepdim=True)
+        corners = firsts + as_tensor(CORNERS @ strides, device, np.int64)
+        # No two points share a coordinate: rows of them would favour shifts by whole voxels.
+        count = max(round(grid.voxel_volume / point_mm3), 8)
+        places = (np.arange(count)[:, None] + 0.5) * (1 / count, *SPREAD) % 1
+        self.weights = as_tensor(np.where(CORNERS[:, None], places, 1 - places).prod(2), device)
+        self.chunks = corners.split(max(8 * chunk_size(device) // count, 1))
+
+    def spread(self, values: Tensor, corners: Tensor) -> Tensor:
+        """(3, *shape) values at the nodes, as (N, 3) values at the points of some cells."""
+        return (values.flatten(1)[:, corners] @ self.weights).flatten(1).T
+
+    def collect(self, sums: Tensor, values: Tensor, corners: Tensor) -> None:
+        """Share (..., N) values at the points among the (channels, nodes) `sums`."""
+        count = self.weights.shape[1]
+        shares = (self.weights / count @ values.view(-1, count).T).view(8, len(sums), -1)
+        # One corner at a time, no index repeats, and so a GPU adds in a fixed order.
+        for share, corner in zip(shares, corners.T, strict=True):
+            sums.index_add_(1, corner, share)
+
+
+def _with_slopes(sampler: Sampler, points: Tensor) -> tuple[Tensor, Tensor]:
+    """(N,) values at (N, 3) points, and their (3, N) gradients."""
+    points = points.detach().requires_grad_()
+    values = sampler(points)[:, 0]
+    return values.detach(), torch.autograd.grad(values.sum(), points)[0].T.contiguous()

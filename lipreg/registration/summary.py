@@ -1,0 +1,55 @@
+"""The figures of a registration, and the one rule for doubting it. Neither needs torch."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from lipreg.fields.figures import LandmarkErrors, VolumeChange
+
+# Landmarks lie on voxels, so on a pair that was aligned already a good fit can add this much.
+LANDMARK_NOISE_MM = 0.5
+SIMILARITY_NOISE = 0.01
+
+
+class Summary(VolumeChange, LandmarkErrors):
+    """A plain dict. docs/usage.md explains each key."""
+
+    status: Literal["ok", "failed"]
+    reason: str
+    budget_limited: bool
+    fold_free: bool
+    proven_bound: float
+    max_strain: float
+    network_bounds: list[float]
+    similarity_before: float
+    similarity_after: float
+    method: str
+    options: dict[str, Any]
+    region: str
+    budget: float
+    seed: int
+    device: str
+    seconds: float
+
+
+class Doubt(NamedTuple):
+    sign: str
+    advice: str
+
+
+def doubts(summary: Mapping[str, Any]) -> list[Doubt]:
+    """Why to look twice at a registration that did not fail, the gravest reason first."""
+    found = []
+    if (least := summary["det_j_min"]) <= 0:
+        advice = f"det J falls to {least:.2f}, so the field has no inverse there."
+        found.append(Doubt("the field folds", advice))
+    if summary.get("tre", 0) > summary.get("tre_before", 0) + LANDMARK_NOISE_MM:
+        advice = "Check the overlays, and that the two landmark files are paired and not swapped."
+        found.append(Doubt("the landmarks moved apart", advice))
+    if summary["similarity_after"] < summary["similarity_before"] - SIMILARITY_NOISE:
+        found.append(Doubt("the similarity fell", "The images agreed better before the fit."))
+    return found
+
+
+def scalars(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and words, which fit a table's row and a batch of samples."""
+    return {key: value for key, value in summary.items() if isinstance(value, str | int | float)}

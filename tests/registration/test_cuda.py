@@ -1,0 +1,80 @@
+"""The GPU against the CPU. Where there is one, the other tests use it too."""
+
+import numpy as np
+import pytest
+import torch
+from monai.data import DataLoader, Dataset, MetaTensor
+
+import lipreg
+from lipreg import nn
+from lipreg.io.fields import read_field
+from lipreg.io.stored import ras_affine
+from lipreg.monai import Registerd
+from tests.analytic import strain_and_least_det
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize(
+    ("options", "mm"),
+    [
+        ({}, 0.05),
+        ({"network": "siren"}, 0.05),
+        ({"budget": 0.15}, 0.1),
+        ({"method": "lipschitz-ffn", "steps": 200}, 0.3),
+    ],
+)
+def test_cuda_matches_the_cpu(phantom, options, mm):
+    gpu, cpu = (
+        lipreg.register(phantom.fixed, phantom.moving, device=d, **options) for d in ("auto", "cpu")
+    )
+    assert gpu.summary["device"] == "cuda"
+    apart = gpu.to_moving(phantom.fixed_points) - cpu.to_moving(phantom.fixed_points)
+    assert np.linalg.norm(apart, axis=1).mean() < mm
+
+
+def test_reduced_precision_changes_neither_the_field_nor_its_bounds(phantom):
+    exact = lipreg.register(phantom.fixed, phantom.moving, budget=0.3)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            reduced = lipreg.register(phantom.fixed, phantom.moving, budget=0.3)
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    assert np.array_equal(reduced.deformation.lattice.array, exact.deformation.lattice.array)
+    strain, least_det = strain_and_least_det(read_field(reduced.displacement_field()))
+    assert strain <= reduced.summary["proven_bound"] <= 0.3
+    assert least_det > 0
+
+
+def test_replayed_steps_are_the_plain_ones():
+    batches = torch.randn(30, 64, 3, generator=torch.Generator().manual_seed(0)).cuda()
+
+    def losses(replayed):
+        generator = torch.Generator().manual_seed(0)
+        network = nn.LipschitzNetwork(3, 3, budget=2, layer="projected", generator=generator).cuda()
+
+        def loss(batch):
+            x = batch if replayed else batches[batch]
+            return (network(x) - x).square().mean()
+
+        given = batches if replayed else None
+        return nn.train(network, loss, steps=30, learning_rate=0.01, batches=given)
+
+    assert losses(True) == pytest.approx(losses(False), rel=1e-5)
+
+
+def test_memory_does_not_grow_from_pair_to_pair(phantom):
+    reserved = []
+    for _ in range(6):
+        lipreg.register(phantom.fixed, phantom.moving)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[-3]
+
+
+def test_a_forked_worker_is_told_to_spawn(phantom, result):
+    image = MetaTensor(phantom.fixed.array.T[None].copy(), ras_affine(phantom.fixed.grid))
+    dataset = Dataset([{"fixed": image, "moving": image}], Registerd(quality="fast"))
+    with pytest.raises(RuntimeError, match='multiprocessing_context="spawn"'):
+        next(iter(DataLoader(dataset, num_workers=1, multiprocessing_context="fork")))
