@@ -66,6 +66,18 @@ class Grid:
         start, step, shape = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
         return self.subgrid(start, step, shape)
 
+    def cell_centres(self) -> "Grid":
+        """The grid of the middles of the cells that have these voxels for corners."""
+        return self.subgrid((0.5,) * 3, 1, np.array(self.shape) - 1)
+
+    def positions_of(self, other: "Grid") -> list[np.ndarray]:
+        """Where a grid with the same axes has its voxels along each of them, held to this one."""
+        start, step = self.to_index(other.affine[:3, 3]), other.spacing / self.spacing
+        return [
+            (start[axis] + step[axis] * np.arange(n)).round(9).clip(0, self.shape[axis] - 1)
+            for axis, n in enumerate(other.shape)
+        ]
+
     def matches(self, other: "Grid") -> bool:
         """Whether both grids have the same voxels, to a hundredth of one."""
         drift = np.abs(self.corners() - other.corners()).max()
@@ -91,6 +103,20 @@ class Volume:
         return permuted.crop(
             tuple(slice(None, None, 1 if c > 0 else -1) for c in cosines[range(3), order])
         )
+
+
+def halved_cells(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The same trilinear (channels, ...) float32 values on `shape` nodes, to the last bit.
+
+    Along each axis, `shape` has the same nodes, or one more between every two.
+    """
+    for axis in (3, 2, 1):
+        if (size := shape[axis - 1]) != values.shape[axis]:
+            coarse = values.swapaxes(0, axis)
+            values = np.empty((*values.shape[:axis], size, *values.shape[axis + 1 :]), np.float32)
+            fine = values.swapaxes(0, axis)
+            fine[::2], fine[1::2] = coarse, (coarse[:-1] + coarse[1:]) * np.float32(0.5)
+    return values
 
 
 def voxels_in(mm: float, spacing: np.ndarray) -> np.ndarray:

@@ -129,8 +129,13 @@ def _interpolation(size: int, block: int) -> np.ndarray:
     return np.maximum(1 - np.abs(position[:, None] - centres), 0).astype(np.float32)
 
 
-def bulk(solid: np.ndarray, ct: CoarseCT) -> np.ndarray:
+def bulk(solid: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     """The large, thick parts of `solid`: the patient, and not the shell of the couch."""
-    reach = ct.steps(BULK_RADIUS_MM) * IN_PLANE
+    reach = voxels_in(BULK_RADIUS_MM, spacing) * IN_PLANE
     labels, sizes = components(erode(solid, reach))
     return dilate((sizes > LOOSE_SHARE * sizes.max()).take(labels), reach + IN_PLANE, within=solid)
+
+
+def patient(solid: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """The `bulk`, with the holes of each slice filled."""
+    return np.stack([filled(plane) for plane in bulk(solid, spacing)])

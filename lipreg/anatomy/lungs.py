@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 from scipy import ndimage
 
-from lipreg.anatomy.coarse import AIR_HU, COARSE_MM, GAS_HU, WATER_HU, CoarseCT, bulk
+from lipreg.anatomy.coarse import AIR_HU, COARSE_MM, GAS_HU, WATER_HU, CoarseCT, bulk, patient
 from lipreg.anatomy.morphology import box_sums, closed, components, dilate, erode, filled
 from lipreg.errors import InputError
 from lipreg.geometry import Volume
@@ -38,6 +38,10 @@ class Anatomy:
     def __init__(self, image: Volume, name: str) -> None:
         self._ct, self._name = CoarseCT.of(image), name
 
+    @property
+    def has_lungs(self) -> bool:
+        return self._lungs is not None
+
     def lungs(self) -> Volume:
         """The lungs with their vessels, and without the trachea."""
         if self._ct is None or self._lungs is None:
@@ -56,11 +60,9 @@ class Anatomy:
         solid = ct.hu > GAS_HU
         if self._lungs is not None:
             solid |= dilate(self._lungs[0], ct.steps(COARSE_MM))
-        body = bulk(solid, ct)
+        body = patient(solid, ct.spacing)
         if not body.any():
             raise InputError(f"found no body in the {self._name}: it holds no solid tissue")
-        for plane in body:
-            plane[:] = filled(plane)
         return ct.sharpened(body, (AIR_HU + WATER_HU) / 2, np.inf, barred=np.zeros_like(body))
 
     @cached_property
@@ -104,7 +106,7 @@ def _cores(ct: CoarseCT, air: float) -> tuple[np.ndarray, np.ndarray]:
     window = 2 * ct.steps((WIDER_THAN_TRACHEA_MM - COARSE_MM) / 2) + 1
     wide = box_sums(ct.aerated, window) > MOSTLY_AERATED * window.prod()
     clear = erode(gas & ~ct.void, ct.steps(COARSE_MM))
-    walls = _walls(bulk(~gas, ct))
+    walls = _walls(bulk(~gas, ct.spacing))
     labels, sizes = components(wide & clear & (walls >= ENCLOSED))
     volumes = sizes * ct.voxel_ml
 

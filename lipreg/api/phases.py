@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from lipreg.anatomy.kinds import default_fill, looks_like_labels
-from lipreg.api.register import load_scan, register_scans
+from lipreg.api.register import load_scans, register_scans
 from lipreg.api.result import Result
 from lipreg.errors import InputError, RegistrationError
 from lipreg.fields.resample import check_overlap, resample
@@ -80,10 +80,13 @@ def register_phases(
     sources = [*_listed(phases), *_listed(masks)]
 
     began = perf_counter()
-    fixed = load_scan(images[reference], regions[reference], f"phase {reference}", settings)
+    walk = _walk(reference, len(images))
+    order = [reference, *(phase for phase, _ in walk)]
+    named = {f"phase {phase}": images[phase] for phase in order}
+    scans = load_scans(named, [regions[phase] for phase in order], settings)
+    fixed = next(scans)
     results: dict[int, Result] = {}
-    for phase, neighbour in _walk(reference, len(images)):
-        moving = load_scan(images[phase], regions[phase], f"phase {phase}", settings)
+    for (phase, neighbour), moving in zip(walk, scans, strict=True):
         # A phase on a grid of its own may also have a frame of its own, so it starts afresh.
         warm = neighbour in results and images[neighbour].grid.matches(images[phase].grid)
         start = results[neighbour].deformation if warm else None

@@ -1,7 +1,7 @@
 """Register one pair of images."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +15,7 @@ from lipreg.fields.deformation import Deformation
 from lipreg.fields.figures import LandmarkErrors
 from lipreg.fields.metrics import boxed_determinant, landmark_errors, volume_change
 from lipreg.fields.resample import mask_on
+from lipreg.fields.rigid import degrees_of
 from lipreg.geometry import Volume
 from lipreg.io.images import ImageLike, read_volume, source_files
 from lipreg.io.points import PointsLike, read_point_pairs
@@ -23,8 +24,10 @@ from lipreg.registration.methods import GUARANTEED, METHODS
 from lipreg.registration.problem import Fit, Problem
 from lipreg.registration.scan import WINDOWS_HU, Scan, prepare
 from lipreg.registration.settings import Settings
-from lipreg.registration.summary import Summary
-from lipreg.registration.verdict import Verdict, Verified, judge, verify
+from lipreg.registration.similarity import body_residual
+from lipreg.registration.summary import BodyFigures, Summary
+from lipreg.registration.verdict import Verdict, judge
+from lipreg.registration.verification import Verified, verify
 
 
 def register(
@@ -48,13 +51,14 @@ def register(
 
     Args:
         fixed, moving: paths, DICOM folders, SimpleITK or nibabel images, or (array, affine).
-        fixed_mask, moving_mask: nonzero in the region to fit. A missing one is found in the CT.
+        fixed_mask, moving_mask: nonzero in the lungs of a CT, where a missing one is found. In
+            other images, and with `region="body"`, they bound the fit.
         method: "lipreg", or one of the paper's methods, which can fold (docs/methods.md).
-        budget: the largest strain ‖∇u‖₂, in mm per mm, pre-alignment included.
-        region: "lungs", or "body" for the whole thorax.
+        budget: the largest strain of tissue, in mm per mm.
+        region: "auto" for the whole body in a CT, "lungs" for them alone, or "body".
         fixed_points, moving_points: landmarks for the summary's TRE. They never steer the fit.
         point_units: "lps", "ras", "voxel0" or "voxel1", for landmark files that do not say.
-        options: the method's own, such as `quality="fast"` or `network="ffn"`.
+        options: the method's own, such as `quality="fast"` or `sliding=False`.
 
     Raises:
         InputError: an input cannot be used.
@@ -68,9 +72,11 @@ def register(
     if fixed_points is not None or moving_points is not None:
         grids = fixed_image.grid, moving_image.grid
         landmarks = read_point_pairs(fixed_points, moving_points, *grids, units=point_units)
+    images = {"fixed": fixed_image, "moving": moving_image}
+    scans = load_scans(images, (fixed_mask, moving_mask), settings)
     result = register_scans(
-        load_scan(fixed_image, fixed_mask, "fixed", settings),
-        load_scan(moving_image, moving_mask, "moving", settings),
+        next(scans),
+        next(scans),
         settings,
         began=began,
         landmarks=landmarks,
@@ -97,28 +103,63 @@ def register_scans(
     guaranteed = settings.method in GUARANTEED
     with fitting(problem.device):
         fit = METHODS[settings.method](problem, **settings.options)
-        verified = verify(problem, fit.lattice, guaranteed=guaranteed)
+        verified = verify(problem, fit, guaranteed=guaranteed)
         verdict = judge(problem, fit.lattice, verified, guaranteed=guaranteed)
         summary = _summary(problem, settings, fit, verified, verdict, landmarks, began)
     files = [path.absolute() for source in sources for path in source_files(source)]
     masks, images = (fixed.region, moving.region), (fixed.source, moving.source)
-    return Result(verified.deformation, *masks, summary, fit.losses, *images, landmarks, files)
+    body = problem.bodies[0].mask if problem.is_whole else None
+    return Result(
+        verified.deformation,
+        *masks,
+        summary,
+        fit.losses,
+        *images,
+        landmarks,
+        files,
+        body,
+        verified.tissue,
+    )
 
 
-def load_scan(image: Volume, mask: ImageLike | None, name: str, settings: Settings) -> Scan:
-    """`image` with its given mask, or with the one found in it, ready for the fit."""
-    if mask is None:
-        anatomy = Anatomy(image, f"{name} image")
-        region = anatomy.body() if settings.region == "body" else anatomy.lungs()
-    else:
-        given = read_volume(mask, name=f"{name} mask")
-        region = mask_on(given, image.grid)
-        if not region.array.any():
-            cause = f"lies outside the {name} image" if given.array.any() else "is empty"
-            raise InputError(f"the {name} mask {cause}")
-    device = choose_device(settings.device)
-    with fitting(device):
-        return prepare(image, region, name, WINDOWS_HU[settings.region], device)
+def load_scans(
+    images: dict[str, Volume], masks: Sequence[ImageLike | None], settings: Settings
+) -> Iterator[Scan]:
+    """Each named image with its given mask, or with the one found in it, ready for the fit."""
+    device, region = choose_device(settings.device), settings.region
+    anatomies = {
+        name: Anatomy(image, f"{name} image")
+        for (name, image), mask in zip(images.items(), masks, strict=True)
+        if mask is None and region == "body"
+    }
+    # The paper's methods never leave their masks.
+    is_default = settings.method in GUARANTEED
+    # Where nothing is given and lungs show, they lead the fit of the body.
+    if (
+        is_default
+        and len(anatomies) == len(images)
+        and all(a.has_lungs for a in anatomies.values())
+    ):
+        region = "auto"
+    for (name, image), given in zip(images.items(), masks, strict=True):
+        if given is None:
+            anatomy = anatomies.pop(name, None) or Anatomy(image, f"{name} image")
+            mask = anatomy.body() if region == "body" else anatomy.lungs()
+        else:
+            mask = _given_mask(given, image, name)
+        window = WINDOWS_HU["body" if region == "body" else "lungs"]
+        with fitting(device):
+            scan = prepare(image, mask, name, window, device, whole=is_default and region == "auto")
+        yield scan
+
+
+def _given_mask(mask: ImageLike, image: Volume, name: str) -> Volume:
+    given = read_volume(mask, name=f"{name} mask")
+    region = mask_on(given, image.grid)
+    if not region.array.any():
+        cause = f"lies outside the {name} image" if given.array.any() else "is empty"
+        raise InputError(f"the {name} mask {cause}")
+    return region
 
 
 def _summary(
@@ -132,6 +173,7 @@ def _summary(
 ) -> Summary:
     deformation, mask = verified.deformation, problem.fixed.region
     det, box = boxed_determinant(deformation, mask.grid, problem.device)
+    in_lungs = problem.fixed.is_lungs and problem.moving.is_lungs and settings.region != "body"
     errors: LandmarkErrors = {}
     if landmarks is not None:
         start, truth = landmarks
@@ -141,6 +183,7 @@ def _summary(
     return {
         "status": "failed" if verdict.reason else "ok",
         "reason": verdict.reason,
+        "fitted": "body" if problem.is_whole else "lungs" if in_lungs else "masks",
         "budget_limited": verified.budget_limited,
         "fold_free": verified.fold_free,
         "proven_bound": verified.proven_bound,
@@ -149,6 +192,7 @@ def _summary(
         **volume_change(det, mask.array[box]),
         "similarity_before": verdict.similarity_before,
         "similarity_after": verdict.similarity_after,
+        **_body_figures(problem, verified),
         **errors,
         "method": settings.method,
         "options": json.loads(json.dumps(settings.options, default=np.generic.item)),
@@ -157,4 +201,19 @@ def _summary(
         "seed": int(settings.seed),
         "device": problem.device.type,
         "seconds": perf_counter() - began,
+    }
+
+
+def _body_figures(problem: Problem, verified: Verified) -> BodyFigures:
+    if verified.tissue is None:
+        return {}
+    (turn, layer), scans = verified.tissue, (problem.fixed, problem.moving)
+    return {
+        "slip_layer_ml": np.count_nonzero(layer.array) * layer.grid.voxel_volume / 1e3
+        if layer
+        else 0.0,
+        "max_slip_mm": verified.max_slip_mm,
+        "turn_degrees": degrees_of(turn),
+        "residual_hu_before": body_residual(*scans, None),
+        "residual_hu_after": body_residual(*scans, verified.deformation),
     }

@@ -70,6 +70,10 @@ class Cells:
             flat = flat * size + (place + corner[:, None] - 1).clamp_(0, size - 1)
         return flat
 
+    def vectors(self, corners: Tensor) -> Tensor:
+        """(3, 8, N) values of `nodes`."""
+        return self.nodes.gather(1, corners.reshape(1, -1).expand(3, -1)).view(3, *corners.shape)
+
     def around(self, nodes: Tensor) -> Tensor:
         """The cells that have a corner at any of `nodes`."""
         flat = nodes.new_zeros(())
@@ -80,14 +84,18 @@ class Cells:
         return _distinct(flat, self.shape)
 
     def gradients(self, vectors: Tensor) -> list[Tensor]:
-        """G in the grid's frame at the corners, in float64, from (3, 8, N) values of `nodes`."""
-        u = (self._to_axes @ vectors.double().flatten(1)).view(3, 2, 2, 2, -1)
+        """G in the grid's frame at the corners, from (3, 8, N) values of `nodes`, in their type."""
+        u = (self._to_axes.to(vectors) @ vectors.flatten(1)).view(3, 2, 2, 2, -1)
         return [u.diff(dim=axis + 1) / step for axis, step in enumerate(self.grid.spacing.tolist())]
 
-    def highest(self, cells: Tensor, measure: Measure) -> Tensor:
+    def highest(
+        self, cells: Tensor, measure: Measure, dtype: torch.dtype = torch.float64
+    ) -> Tensor:
         """The highest of the values that `measure` gives for each of `cells`."""
         values = [
-            measure(self.gradients(self.nodes[:, self.corners(chunk)])).flatten(0, -2).amax(0)
+            measure(self.gradients(self.vectors(self.corners(chunk)).to(dtype)))
+            .flatten(0, -2)
+            .amax(0)
             for chunk in cells.split(chunk_size(cells.device))
         ]
         return torch.cat(values)

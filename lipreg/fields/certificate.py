@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lipreg.fields.cells import Cells, Measure, determinant_coefficients
 from lipreg.fields.jacobians import Gradients, dot, jacobian_columns, squeeze, strain
-from lipreg.fields.sampling import CPU
+from lipreg.fields.sampling import CPU, as_tensor
 from lipreg.geometry import Grid, Volume
 
 # Where ‖G‖₂ is at most this, det J is at least 0.001, and the cell needs no closer look.
@@ -29,18 +30,63 @@ class Proof(NamedTuple):
     fold_free: bool
 
 
+class Tissue(NamedTuple):
+    """What the strain of a whole body leaves out: the patient's turn, and the cells that slip."""
+
+    turn: np.ndarray  # a rotation matrix in LPS
+    slip_layer: Volume | None  # booleans at the centres of the lattice's cells
+
+
 def prove(
-    field: Volume, *, within: Grid | None = None, rounding: float = 0.0, device: torch.device = CPU
+    field: Volume,
+    *,
+    within: Grid | None = None,
+    tissue: Tissue | None = None,
+    rounding: float = 0.0,
+    device: torch.device = CPU,
 ) -> Proof:
     """Of a (*shape, 3) trilinear field, in all of space or only `within` a grid.
 
     The field counts as fold-free only if it stays so when `rounding` is added to its strain.
+    The strain of `tissue` is taken on the lattice alone, as only air lies beyond it.
     """
     cells = Cells(field, device, within)
     ceilings = cells.ceilings()
     if not ceilings.max().isfinite():
         return Proof(math.nan, False)
-    return Proof(peak(cells, ceilings, strain), not len(unproven(cells, ceilings, rounding)))
+    fold_free = not len(unproven(cells, ceilings, rounding))
+    if tissue is None:
+        return Proof(peak(cells, ceilings, strain), fold_free)
+    layer = tissue.slip_layer.oriented(field.grid.direction).array if tissue.slip_layer else None
+    return Proof(peak(cells, *_less_turn(cells, ceilings, tissue.turn, layer)), fold_free)
+
+
+def over_budget(field: Volume, turn: np.ndarray, budget: float, known: np.ndarray) -> np.ndarray:
+    """The `known` cells, and those whose strain without the `turn` exceeds `budget`."""
+    cells = Cells(field)
+    ceilings, measure = _less_turn(cells, cells.ceilings(), turn, known)
+    (steep,) = (ceilings > budget).nonzero(as_tuple=True)
+    over = np.zeros(cells.shape, bool)
+    over.ravel()[steep[cells.highest(steep, measure) > budget].numpy()] = True
+    return over[1:-1, 1:-1, 1:-1] | known
+
+
+def _less_turn(
+    cells: Cells, ceilings: Tensor, turn: np.ndarray, left_out: np.ndarray | None
+) -> tuple[Tensor, Measure]:
+    """The ceilings and the measure of ‖J - R‖₂, for the lattice's own cells."""
+    axes = cells.grid.direction
+    columns = as_tensor((axes.T @ turn @ axes - np.eye(3)).T, ceilings.device, np.float64)
+    inner = ceilings.view(cells.shape)[1:-1, 1:-1, 1:-1] + float(
+        np.linalg.norm(turn - np.eye(3), 2)
+    )
+    if left_out is not None:
+        inner.masked_fill_(as_tensor(left_out, inner.device, bool), -1)
+
+    def measure(gradients: Gradients) -> Tensor:
+        return strain([g - c.view(3, 1, 1, 1, 1) for g, c in zip(gradients, columns, strict=True)])
+
+    return pad(inner, (1,) * 6, value=-1).flatten(), measure
 
 
 def peak(cells: Cells, ceilings: Tensor, measure: Measure, least: float = 0.0) -> float:
@@ -58,6 +104,11 @@ def unproven(cells: Cells, ceilings: Tensor, rounding: float) -> Tensor:
     (steep,) = (ceilings > PLAINLY_UNFOLDED - rounding).nonzero(as_tuple=True)
     steep = steep[cells.highest(steep, partial(shortfall, rounding=rounding)) >= 0]
     return steep[cells.highest(steep, squeeze) >= 1 - rounding]
+
+
+def least_determinants(cells: Cells, which: Tensor, rounding: float) -> Tensor:
+    """The Bernstein bound on det J in some cells. In float32, it guides and proves nothing."""
+    return -cells.highest(which, partial(shortfall, rounding=rounding), torch.float32)
 
 
 def shortfall(gradients: Gradients, rounding: float) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.fields.filters import separable
 from lipreg.fields.sampling import (
     CPU,
     Lookup,
@@ -18,7 +17,6 @@ from lipreg.fields.sampling import (
     world_points,
 )
 from lipreg.geometry import Grid, Volume
-from lipreg.nn import full_precision
 
 
 def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
@@ -69,20 +67,20 @@ class Deformation(Motion):
         if np.abs(grid.direction - lattice.direction).max() > 1e-5:
             values = self.displacement(world_points(grid).view(-1, 3).double())
             return values.T.to(device, torch.float32).contiguous().view(3, *grid.shape)
-        start = lattice.to_index(grid.affine[:3, 3])
-        step = grid.spacing / lattice.spacing
-        positions = [
-            (start[axis] + step[axis] * np.arange(n)).round(9).clip(0, lattice.shape[axis] - 1)
-            for axis, n in enumerate(grid.shape)
-        ]
+        positions = lattice.positions_of(grid)
         # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
         nodes = [np.arange(int(p[0]), np.ceil(p[-1]) + 1, dtype=int) for p in positions]
         reached = self.lattice.array[tuple(slice(n[0], n[-1] + 1) for n in nodes)]
         values = as_tensor(np.moveaxis(reached, -1, 0).copy(), device)
-        if all(map(np.array_equal, positions, nodes)):
-            return values
-        hats = [(1 - abs(p[:, None] - n)).clip(0) for p, n in zip(positions, nodes, strict=True)]
-        # Apart from the rest, a large shift adds no rounding.
-        shift = values[:, :1, :1, :1]
-        with full_precision(device):
-            return separable(values - shift, [as_tensor(h, device) for h in hats]).add_(shift)
+        # The fastest axis is the slowest to interpolate, so it goes while the values are few.
+        for axis in (2, 1, 0):
+            places = positions[axis] - nodes[axis][0]
+            if not np.array_equal(positions[axis], nodes[axis]):
+                below, above = (
+                    values.index_select(axis + 1, as_tensor(end(places), device, np.int64))
+                    for end in (np.floor, np.ceil)
+                )
+                values = below.lerp_(
+                    above, as_tensor(places % 1, device).view(-1, *[1] * (2 - axis))
+                )
+        return values

@@ -39,9 +39,25 @@ def upsample(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
 
 
 def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
-    """Cubic interpolation of (channels, *grid.shape) values, which leaves an affine field so."""
-    matrices = map(_catmull_rom, grid.shape, onto.shape)
+    """Cubic interpolation of (channels, *grid.shape) values `onto` a grid with the same axes.
+
+    An affine field stays so, as far as `grid` reaches. Beyond, its border continues.
+    """
+    matrices = map(_catmull_rom, grid.shape, grid.positions_of(onto))
     return separable(field, [as_tensor(matrix, field.device) for matrix in matrices])
+
+
+def local_contrast(
+    image: Tensor, weight: Tensor, grid: Grid, reach_mm: float, floor: float
+) -> Tensor:
+    """`image` less its weighted local mean, and over its local spread or at least the `floor`."""
+    # The local statistics are smooth, so they are computed on fewer voxels.
+    sparse = coarsened(grid, 1.5 * reach_mm)
+    total = blur(weight, grid, reach_mm, sparse).clamp_(min=1e-4)
+    mean = blur(image * weight, grid, reach_mm, sparse) / total
+    detail = blur(-mean, sparse, 0.0, grid).add_(image)
+    variance = blur((detail * weight).square_(), grid, reach_mm, sparse) / total
+    return detail.mul_(blur((variance + floor**2).rsqrt(), sparse, 0.0, grid))
 
 
 def smoothers(grid: Grid, sigma: float, device: torch.device) -> list[Tensor]:
@@ -82,8 +98,8 @@ def _gaussian(old: int, new: int, sigma: float) -> np.ndarray:
     return np.exp(-0.5 * (distance / sigma) ** 2) * (distance < 3 * sigma + 0.5)
 
 
-def _catmull_rom(old: int, new: int) -> np.ndarray:
-    d = np.abs(np.arange(-1, old + 1) - np.linspace(0, old - 1, new)[:, None]).clip(max=2)
+def _catmull_rom(old: int, positions: np.ndarray) -> np.ndarray:
+    d = np.abs(np.arange(-1, old + 1) - positions[:, None]).clip(max=2)
     weights = np.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, (1 - d) * (2 - d) ** 2 / 2)
     # The samples past each end continue the line through the last two.
     return weights @ np.pad(np.eye(old), ((1, 1), (0, 0)), "reflect", reflect_type="odd")

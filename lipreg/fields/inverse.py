@@ -87,7 +87,7 @@ def inverse_field(deformation: Deformation, grid: Grid) -> Volume:
     the corners of such cells are moved.
     """
     cells = Cells(Inverse(deformation, grid).dense(grid), within=grid)
-    if not unfold(cells, unproven(cells, cells.ceilings(), 0.0), LEAST_EXPORTED_DET):
+    if len(unfold(cells, unproven(cells, cells.ceilings(), 0.0), LEAST_EXPORTED_DET)):
         raise RegistrationError(
             "the inverse folds on the moving image's grid, and cannot be exported: carry images "
             "back with apply (--to moving) instead"

@@ -41,6 +41,12 @@ def in_voxels(vectors: Tensor, grid: Grid) -> Tensor:
     return (matrix @ (flat - flat[:, :1])).view_as(vectors)
 
 
+def gradients_on(vectors: Tensor, grid: Grid) -> Tensor:
+    """(3, 3, *grid.shape) G in LPS of (3, *grid.shape) vectors, by central differences."""
+    to_voxels = as_tensor(np.linalg.inv(grid.affine[:3, :3]).T, vectors.device)
+    return torch.tensordot(to_voxels, torch.stack(differences(vectors, central=True)), 1)
+
+
 def gradients_at(displacement: Callable[[Tensor], Tensor], points: Tensor, grid: Grid) -> Tensor:
     """(3, 3, N) G in LPS at (N, 3) points, by central differences over a voxel of `grid`."""
     steps = as_tensor(grid.affine[:3, :3].T, dtype=np.float64).to(points)
@@ -66,6 +72,15 @@ def determinant(gradients: Gradients) -> Tensor:
     """det J: the volume that a unit of tissue takes after the motion."""
     a, b, c = jacobian_columns(gradients)
     return dot(a, cross(b, c))
+
+
+def damped_inverse(gradients: Gradients, damping: float) -> Tensor:
+    """(3, 3, ...) (JᵀJ + damping·I)⁻¹Jᵀ by rows, which is near J⁻¹ and finite even at a fold."""
+    columns = jacobian_columns(gradients)
+    a, b, c = ([dot(p, q) + damping * (p is q) for q in columns] for p in columns)
+    rows = cross(b, c), cross(c, a), cross(a, b)
+    entries = [dot(row, [column[i] for column in columns]) for row in rows for i in range(3)]
+    return (torch.stack(entries) / dot(a, rows[0])).unflatten(0, (3, 3))
 
 
 def strain(gradients: Gradients) -> Tensor:

@@ -1,13 +1,11 @@
 """The least change that brings a field within its limits."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from lipreg.fields.cells import Cells, Measure
-from lipreg.fields.certificate import peak, rounding_strain, shortfall
+from lipreg.fields.certificate import least_determinants, peak, rounding_strain, shortfall
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.jacobians import Gradients, squeeze, strain
 from lipreg.fields.sampling import CPU, as_tensor, chunk_size
@@ -22,8 +20,9 @@ NEARLY_FULL, AIMED_LOAD = 0.98, 0.96
 STRONG_PULL, STRONG_STEPS = 4.0, 15
 # A repair stops after this many steps, or this many visits to cells.
 MAX_STEPS, MAX_VISITS = 200, 1.5e6
-# Unfolding aims at this multiple of the det J that it needs, for the same reason.
-OVERSHOOT = 3.0
+# Unfolding aims this far above the det J that it needs. Momentum spreads a long fold quickly.
+OVERSHOOT, MOMENTUM = 0.05, 0.9
+SHEAR_MM = 1.0  # across a cell; from here on it moves along its shear as readily as across it
 
 
 def hold(
@@ -60,37 +59,48 @@ def hold(
     return _shrunk(field, weights, excess(field))
 
 
-def unfold(cells: Cells, suspects: Tensor, least_det: float, rounding: float = 0.0) -> bool:
-    """Move nodes until det J is proven above `least_det` in `suspects` and in all that they touch.
+def unfold(cells: Cells, short: Tensor, least_det: float, rounding: float = 0.0) -> Tensor:
+    """Move nodes until det J is above `least_det` in the `short` cells and in all that they touch.
 
-    Each cell that falls short takes the shortest step that would mend it. Where tissue is sheared,
-    that is a small step across the shear. Returns whether the repair succeeded.
+    Each cell takes the shortest step that would mend it. Returns the cells that still fall short.
     """
-    lack = partial(shortfall, rounding=rounding)
+    moved, velocity = short[:0], cells.nodes[:, :0]
+    visits = 0
     for _ in range(MAX_STEPS):
-        short = suspects[cells.highest(suspects, lack) > -least_det]
-        if not len(short):
-            return True
+        if not len(short) or (visits := visits + len(short)) > MAX_VISITS:
+            break
         corners = cells.corners(short)
-        moves = [
-            _mending(cells, cells.nodes[:, part], lack, OVERSHOOT * least_det)
-            for part in corners.split(chunk_size(short.device), 1)
-        ]
+        parts = corners.split(chunk_size(short.device), 1)
+        moves = torch.cat(
+            [
+                _mending(cells, cells.vectors(part), least_det + OVERSHOOT, rounding)
+                for part in parts
+            ],
+            2,
+        )
         nodes, places, counts = corners.unique(return_inverse=True, return_counts=True)
-        sums = cells.nodes.new_zeros(3, len(nodes))
-        sums.index_add_(1, places.flatten(), torch.cat(moves, 2).flatten(1))
-        cells.nodes[:, nodes] += sums / counts.sqrt()
-        suspects = cells.around(nodes)
-    return False
+        step = moves.new_zeros(3, len(nodes)).index_add_(1, places.flatten(), moves.flatten(1))
+        step /= counts.sqrt()
+        # Nodes that are still in a short cell keep their speed.
+        again = torch.searchsorted(nodes, moved).clamp_(max=len(nodes) - 1)
+        step.index_add_(1, again, velocity * (nodes[again] == moved), alpha=MOMENTUM)
+        cells.nodes.index_add_(1, nodes, step)
+        moved, velocity, touched = nodes, step, cells.around(nodes)
+        short = touched[least_determinants(cells, touched, rounding) < least_det]
+    return short
 
 
-def _mending(cells: Cells, vectors: Tensor, lack: Measure, aim: float) -> Tensor:
+def _mending(cells: Cells, vectors: Tensor, aim: float, rounding: float) -> Tensor:
     """Newton's step for (3, 8, N) corners, on the sum of the squares of what each cell lacks."""
     with fitting(vectors.device):
-        vectors = vectors.clone().requires_grad_()
-        cost = (lack(cells.gradients(vectors)) + aim).relu().square().sum(0)
-        (slope,) = torch.autograd.grad(cost.sum(), vectors)
-    return slope * (-2 * cost.detach().float() / slope.square().sum((0, 1)).clamp(min=1e-12))
+        corners = vectors.clone().requires_grad_()
+        cost = (aim + shortfall(cells.gradients(corners), rounding)).relu().square().sum(0)
+        (slope,) = torch.autograd.grad(cost.sum(), corners)
+    # A sheared cell may move more freely along its shear, which only reshapes the slip layer.
+    spread = vectors - vectors.mean(1, keepdim=True)
+    covariance = (spread[:, None] * spread).mean(2, keepdim=True)
+    direction = slope + (covariance * slope).sum(1) / SHEAR_MM**2
+    return direction * (-2 * cost.detach() / (slope * direction).sum((0, 1)).clamp(min=1e-12))
 
 
 def _shrunk(field: Volume, weights: np.ndarray, factor: float) -> Volume:

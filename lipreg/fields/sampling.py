@@ -29,6 +29,11 @@ def empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=device)
 
 
+def floats(array: np.ndarray, device: torch.device) -> Tensor:
+    """A float32 copy. It travels in its own type, which is smaller."""
+    return empty(array.shape, device).copy_(as_tensor(array, device, array.dtype.type))
+
+
 def chunk_size(device: torch.device) -> int:
     """How many points to take at once: enough to fill a GPU, or to stay in a CPU's cache."""
     return 2**20 if device.type == "cuda" else 2**12

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.airways import with_airways
+from lipreg.anatomy.coarse import GAS_HU
 from lipreg.anatomy.hounsfield import hounsfield_offset, padding
 from lipreg.errors import InputError
-from lipreg.fields.filters import blur, coarsened, upsample
-from lipreg.fields.sampling import Sampler, as_tensor, empty
+from lipreg.fields.filters import blur, coarsened, local_contrast, upsample
+from lipreg.fields.sampling import Sampler, as_tensor, floats
 from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.registration.body import MAX_SPACING_MM, Body, see_body, subdivided_to
 
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0  # round the mask, for the reach of the coarsest blur
@@ -22,8 +24,6 @@ MIN_MASK_ML = 50  # less can be made to match anything
 MAX_BOX_LITRES = 600  # a whole adult needs about 400
 # Finer voxels cost time and add nothing that the finest features could use.
 FINEST_SPACING_MM, FINEST_BLUR_MM = 1.5, 1.0
-# Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
-MAX_SPACING_MM = 3.2
 # Contrast well below this part of the window, about 160 HU, counts as noise.
 NOISE_FLOOR = 0.15
 # All but the finest features come from one smaller copy of the image.
@@ -41,7 +41,7 @@ class Scan:
     """`image`, in [0, 1], and `mask`, soft, lie on `grid`.
 
     The mask is `region` and, in a CT, the trachea. The grid spans `box`: the source's voxels round
-    the mask, in axial order.
+    the mask, in axial order. There is a `body` if the fit is to reach beyond the mask.
     """
 
     source: Volume
@@ -52,6 +52,8 @@ class Scan:
     mask: Tensor
     grid: Grid
     is_ct: bool
+    is_lungs: bool
+    body: Body | None
     _features: dict[float, Sampler] = field(default_factory=dict)
 
     def features(self, blur_mm: float) -> Sampler:
@@ -104,15 +106,8 @@ class Scan:
             sigma = math.sqrt(blur_mm**2 - given_mm**2)
             image, mask = (blur(values, source, sigma, grid) for values in (image, mask))
         weight = mask.square().add_(OUTSIDE_WEIGHT)
-        # The local statistics are smooth, so they are computed on fewer voxels.
-        reach = REACH * blur_mm
-        sparse = coarsened(grid, 1.5 * reach)
-        total = blur(weight, grid, reach, sparse)
-        mean = blur(image * weight, grid, reach, sparse) / total
-        detail = blur(-mean, sparse, 0.0, grid).add_(image).mul_(weight)
-        variance = blur(detail.square(), grid, reach, sparse) / total
-        gain = blur((variance + NOISE_FLOOR**2).rsqrt(), sparse, 0.0, grid)
-        return Sampler(detail.mul_(gain)[None], grid)
+        contrast = local_contrast(image, weight, grid, REACH * blur_mm, NOISE_FLOOR)
+        return Sampler(contrast.mul_(weight)[None], grid)
 
     @cached_property
     def _coarse(self) -> tuple[Tensor, Tensor, Grid]:
@@ -138,9 +133,18 @@ class Scan:
 
 
 def prepare(
-    image: Volume, mask: Volume, name: str, window: tuple[float, float], device: torch.device
+    image: Volume,
+    mask: Volume,
+    name: str,
+    window: tuple[float, float],
+    device: torch.device,
+    *,
+    whole: bool,
 ) -> Scan:
-    """A scan of an image and its boolean mask. CT gets the HU `window`; other images their own."""
+    """A scan of an image and its boolean mask. CT gets the HU `window`; other images their own.
+
+    With `whole`, a CT gets its body too, if the mask is mostly air and so can be its lungs.
+    """
     if min(image.grid.shape) < MIN_VOXELS_PER_AXIS:
         raise InputError(
             f"the {name} image is only {min(image.grid.shape)} voxels thick, "
@@ -156,7 +160,7 @@ def prepare(
     values, fitted = image.oriented(), mask.oriented()
     if offset is not None:
         fitted = with_airways(values, fitted, offset)
-    box = bounding_box(fitted, MARGIN_MM)
+    box, axial = bounding_box(fitted, MARGIN_MM), values
     values, inside = values.crop(box), fitted.array[box]
     if (millilitres := np.count_nonzero(inside) * values.grid.voxel_volume / 1e3) < MIN_MASK_ML:
         raise InputError(
@@ -172,19 +176,20 @@ def prepare(
         low, high = _quantile_window(values.array[inside], name)
     else:
         low, high = window[0] + offset, window[1] + offset
-    windowed, soft = (_floats(array, device) for array in (values.array, inside))
+    is_lungs = False
+    if offset is not None:
+        sample = values.array[::2, ::3, ::3][inside[::2, ::3, ::3]]
+        is_lungs = bool(2 * np.count_nonzero(sample < GAS_HU + offset) > sample.size)
+    windowed, soft = (floats(array, device) for array in (values.array, inside))
     windowed.clamp_(low, high).sub_(low).div_(high - low)
     grid = coarsened(values.grid, FINEST_SPACING_MM)
     windowed, soft = (blur(part, values.grid, FINEST_BLUR_MM, grid) for part in (windowed, soft))
-    if (parts := np.ceil(grid.spacing / MAX_SPACING_MM)).max() > 1:
-        fine = grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
+    if (fine := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    return Scan(image, mask, missing, values.grid, windowed, soft, grid, offset is not None)
-
-
-def _floats(array: np.ndarray, device: torch.device) -> Tensor:
-    """A float32 copy. It travels in its own type, which is smaller."""
-    return empty(array.shape, device).copy_(as_tensor(array, device, array.dtype.type))
+    body = see_body(axial, offset or 0.0, soft, grid) if whole and is_lungs else None
+    return Scan(
+        image, mask, missing, values.grid, windowed, soft, grid, offset is not None, is_lungs, body
+    )
 
 
 def _quantile_window(values: np.ndarray, name: str) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from typing import Any
 from lipreg.errors import InputError, check_choice
 from lipreg.registration.methods import check_options
 
-REGIONS = ("lungs", "body")
+REGIONS = ("auto", "lungs", "body")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Settings:
     budget: float = 2.0
     device: str = "auto"
     seed: int = 0
-    region: str = "lungs"
+    region: str = "auto"
     progress: bool = False
     options: dict[str, Any] = field(default_factory=dict)
 

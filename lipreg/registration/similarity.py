@@ -12,6 +12,7 @@ JUDGE_BLUR_MM = 2.0
 JUDGE_POINTS, LEAST_POINTS = 30_000, 100
 # A mask with a smaller share of air, such as an abdomen's, holds no lung to judge by.
 LEAST_AIR = 0.03
+NO_OVERLAP_HU = 1000.0  # tissue against air
 
 
 def point_costs(residuals: Tensor) -> Tensor:
@@ -52,3 +53,14 @@ def similarity(fixed: Scan, moving: Scan, deformation: Deformation | None) -> fl
             moving.features(JUDGE_BLUR_MM)(mapped[seen]),
         )
     )
+
+
+def body_residual(fixed: Scan, moving: Scan, deformation: Deformation | None) -> float:
+    """The mean difference in HU, at the bodies' blur, in what both show outside the lungs."""
+    assert fixed.body and moving.body
+    body = fixed.body
+    points = body.points((body.inside > 0.5) & (body.lungs < 0.1), JUDGE_POINTS)
+    mapped = points + deformation.displacement(points) if deformation else points
+    seen = fixed.sees(points) & moving.sees(mapped)
+    differences = body.hu_at(points[seen]) - moving.body.hu_at(mapped[seen])
+    return float(differences.abs().mean()) if seen.sum() >= LEAST_POINTS else NO_OVERLAP_HU

@@ -1,20 +1,31 @@
 """The figures of a registration, and the one rule for doubting it. Neither needs torch."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from lipreg.fields.figures import LandmarkErrors, VolumeChange
 
 # Landmarks lie on voxels, so on a pair that was aligned already a good fit can add this much.
 LANDMARK_NOISE_MM = 0.5
-SIMILARITY_NOISE = 0.01
+SIMILARITY_NOISE, RESIDUAL_NOISE_HU = 0.01, 2.0
 
 
-class Summary(VolumeChange, LandmarkErrors):
+class BodyFigures(TypedDict, total=False):
+    """Of a fit of the whole body."""
+
+    slip_layer_ml: float
+    max_slip_mm: float
+    turn_degrees: float
+    residual_hu_before: float
+    residual_hu_after: float
+
+
+class Summary(VolumeChange, BodyFigures, LandmarkErrors):
     """A plain dict. docs/usage.md explains each key."""
 
     status: Literal["ok", "failed"]
     reason: str
+    fitted: Literal["body", "lungs", "masks"]
     budget_limited: bool
     fold_free: bool
     proven_bound: float
@@ -47,6 +58,12 @@ def doubts(summary: Mapping[str, Any]) -> list[Doubt]:
         found.append(Doubt("the landmarks moved apart", advice))
     if summary["similarity_after"] < summary["similarity_before"] - SIMILARITY_NOISE:
         found.append(Doubt("the similarity fell", "The images agreed better before the fit."))
+    if (
+        summary.get("residual_hu_after", 0)
+        > summary.get("residual_hu_before", 0) + RESIDUAL_NOISE_HU
+    ):
+        advice = "Outside the lungs, the images agreed better before the fit."
+        found.append(Doubt("the body moved apart", advice))
     return found
 
 

@@ -1,22 +1,21 @@
 """Gauss-Newton steps on a lattice: each sees the whole mask, where a network sees a batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.fields.filters import resize
 from lipreg.fields.sampling import CORNERS, Sampler, as_tensor, chunk_size, world_points
-from lipreg.geometry import Grid
+from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.bending import Bending
-from lipreg.registration.scan import Scan
 from lipreg.registration.similarity import point_costs
 
 # The weight of bending, in mm², for each unit of the residuals' variance.
 RIGIDITY = 650.0
 LEAST_VARIANCE = 0.005  # so that images without noise still get a smooth field
-# Where the mask's coverage lies between these, a point belongs to its rim.
-RIM_FROM, RIM_TO = 0.4, 0.995
 # A cell is compared if its centre has this share of the mask's fullest coverage.
 LEAST_COVERAGE = 0.1
 # Steps of the R2 sequence, which spreads any number of points evenly over a square.
@@ -32,21 +31,47 @@ class Level(NamedTuple):
     rigidity: float = 1.0
 
 
+class Field(NamedTuple):
+    """A displacement as (3, *grid.shape) vectors."""
+
+    vectors: Tensor
+    grid: Grid
+
+    def on(self, grid: Grid) -> "Field":
+        return Field(resize(self.vectors, self.grid, grid), grid)
+
+    def volume(self) -> Volume:
+        return Volume(self.vectors.movedim(0, -1).contiguous().cpu().numpy(), self.grid)
+
+
+class Comparison(NamedTuple):
+    """The features of both images, and where they count."""
+
+    wanted: Sampler
+    found: Sampler
+    coverage: Callable[[Tensor], Tensor]  # the share of the mask at (N, 3) points
+    counted: Callable[[Tensor, Tensor], Tensor]  # the weight of points, and of where they go
+    # If `found` was pulled through the field already: that field's inverse Jacobian at the nodes.
+    unwarp: Tensor | None = None
+
+
 def refine(
-    fixed: Scan, moving: Scan, field: Tensor, grid: Grid, level: Level
-) -> tuple[Tensor, list[float]]:
-    """A better (3, *grid.shape) displacement `field`, and the mismatch before each step."""
-    cells = _Points(fixed, grid, level.point_mm3)
+    images: Comparison, start: Field, level: Level, anchor: Tensor | None = None
+) -> tuple[Field, list[float]]:
+    """A better field, and the mismatch before each step.
+
+    `anchor` is the stiffness with which each node is held where it starts.
+    """
+    (field, grid), unwarp = start, images.unwarp
+    cells = _Points(images.coverage, grid, level.point_mm3, field.device)
     nodes = world_points(grid, field.device).movedim(-1, 0)
-    bending = Bending(grid, fixed.coverage(nodes.flatten(1).T).view(1, *grid.shape))
-    lookup, mapped = moving.features(level.blur_mm), nodes + field
+    bending = Bending(grid, images.coverage(nodes.flatten(1).T).view(1, *grid.shape))
+    lookup, mapped = images.found, nodes + field
     targets = []
     for corners in cells.chunks:
         points = cells.spread(nodes, corners)
-        seen = fixed.sees(points) & moving.sees(cells.spread(mapped, corners))
-        coverage = fixed.coverage(points)
-        counted = seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
-        targets.append((counted, *_with_slopes(fixed.features(level.blur_mm), points)))
+        counted = images.counted(points, cells.spread(mapped, corners))
+        targets.append((counted, *_with_slopes(images.wanted, points)))
     weights = torch.cat([counted for counted, _, _ in targets])
     count = weights.sum().clamp(min=1e-6)
     # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
@@ -54,6 +79,8 @@ def refine(
 
     losses = []
     for _ in range(level.steps):
+        change = field - start.vectors
+        mapped = nodes + (field if unwarp is None else (unwarp * change).sum(1))
         sums = field.new_zeros(12, field[0].numel())
         loss = squares = field.new_zeros(())
         for corners, (counted, wanted, fixed_slopes) in zip(cells.chunks, targets, strict=True):
@@ -65,22 +92,29 @@ def refine(
             weighted = slopes * (counted / costs)
             cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
             loss, squares = loss + costs @ counted, squares + residuals.square() @ counted
-        gradient, hessian = sums.view(4, 3, *grid.shape).split((1, 3))
+        system = sums.view(4, 3, *grid.shape)
+        if unwarp is not None:
+            system = (system[:, :, None] * unwarp).sum(1)
+            system[1:] = (unwarp[:, :, None] * system[1:, None]).sum(0)
+        gradient, hessian = system[0], system[1:]
+        if anchor is not None:
+            gradient.addcmul_(anchor, change)
+            hessian.diagonal().add_(anchor[..., None])
         # The worse the images agree, the less they are trusted.
         weight = rigidity * (squares / count + LEAST_VARIANCE)
-        field = field + bending.step(field, gradient[0], hessian, weight)
-        mapped = nodes + field
+        field = field + bending.step(field, gradient, hessian, weight)
         losses.append(loss / count)
-    return field, torch.stack(losses).tolist()
+    return Field(field, grid), torch.stack(losses).tolist()
 
 
 class _Points:
-    """The cells of a grid that reach into a scan's mask, with the same points in each."""
+    """The cells of a grid that reach into a mask, with the same points in each."""
 
-    def __init__(self, scan: Scan, grid: Grid, point_mm3: float) -> None:
-        device = scan.image.device
-        centres = world_points(grid.subgrid((0.5,) * 3, 1, np.array(grid.shape) - 1), device)
-        coverage = scan.coverage(centres.view(-1, 3)).view(centres.shape[:3])
+    def __init__(
+        self, mask: Callable[[Tensor], Tensor], grid: Grid, point_mm3: float, device: torch.device
+    ) -> None:
+        centres = world_points(grid.cell_centres(), device)
+        coverage = mask(centres.view(-1, 3)).view(centres.shape[:3])
         inside = coverage >= LEAST_COVERAGE * coverage.max()
         strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
         firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1, keepdim=True)

@@ -1,35 +1,18 @@
-"""The default method: small Lipschitz networks find the motion, and Gauss-Newton sharpens it."""
+"""The default method: Lipschitz networks find the motion, and Gauss-Newton steps sharpen it."""
 
 from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
-
-from lipreg.fields.filters import coarsened, resize
-from lipreg.fields.sampling import Sampler, world_points
-from lipreg.geometry import Grid, Volume
-from lipreg.nn import LipschitzNetwork, lipschitz_bound, train
-from lipreg.registration.default.refinement import Level, refine
-from lipreg.registration.designs import SHORT_RUN_BETAS, Network, displacement_network
+from lipreg.fields.filters import coarsened
+from lipreg.fields.sampling import world_points
+from lipreg.geometry import Grid
+from lipreg.registration.default.layers import LayerLevels, Refiner, fit_organs, fit_wall
+from lipreg.registration.default.networks import Stage, fit_networks
+from lipreg.registration.default.refinement import Field, Level
+from lipreg.registration.default.wall import anatomical_wall, corrected_wall
+from lipreg.registration.designs import Network
 from lipreg.registration.prealign import prealign
-from lipreg.registration.problem import UNIT_MM, Fit, Problem, in_chunks
-from lipreg.registration.scan import WITH_PLEURA
-from lipreg.registration.similarity import draw_batches, mismatch
+from lipreg.registration.problem import Fit, Problem, Wall
 
-# Below 1, so that x + u(x) is invertible whatever the weights.
-STAGE_BOUND = 0.8
-WIDTH = 64  # twice as many units gain nothing
-# A stage's frequency times the voxel size, past which it would fit aliasing.
-FREQUENCY_LIMIT_MM = 70.0
-# Adam's peak rate. Biases learn BIAS_RATE / frequency times as fast, to move all sines alike.
-LEARNING_RATE, BIAS_RATE = 0.02, 15.0
-# A stage's lowest frequency is its highest over this. What is lower, earlier stages have fitted.
-BANDWIDTH = 6
-HIDDEN_FREQUENCY = 1.25  # a later sine bends its input, but adds no detail of its own
-# Points are drawn by the contrast at them, kept in this range so that no part is left out.
-LEAST_DRAW, MOST_DRAW = 0.05, 0.6
-# A blur of less than this share of a voxel shows the voxels, and not the anatomy.
-LEAST_BLUR_VOXELS = 0.4
 # The pleura seems to move as the lung gets denser, so in the end the vessels alone decide.
 RIM = 0.01
 NODES_MM = 8.0  # between the points that the networks move
@@ -37,23 +20,30 @@ NODES_MM = 8.0  # between the points that the networks move
 Quality = Literal["fast", "default", "best"]
 
 
-class Stage(NamedTuple):
-    blur_mm: float
-    frequency: float  # the highest, in radians per UNIT_MM
-    steps: int
-    points: int
+class Schedule(NamedTuple):
+    stages: list[Stage]
+    levels: list[Level]
 
 
-SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
-    "fast": (
+def _levels(*rows: tuple[float, float, int, float]) -> list[Level]:
+    """From blur, spacing, steps and rigidity. A point is compared in about each blur's volume."""
+    return [
+        Level(blur, mm, steps, max(4 * blur**3, 40), 1, rigidity)
+        for blur, mm, steps, rigidity in rows
+    ]
+
+
+# For a fit inside the masks.
+SCHEDULES: dict[Quality, Schedule] = {
+    "fast": Schedule(
         [Stage(8, 4, 70, 512), Stage(5, 8, 80, 512), Stage(3, 14, 80, 512)],
         [Level(2, 12, 4, 60), Level(1, 9, 2, 40)],
     ),
-    "default": (
+    "default": Schedule(
         [Stage(8, 4, 80, 512), Stage(5, 8, 120, 1024), Stage(3, 14, 150, 1024)],
         [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
     ),
-    "best": (
+    "best": Schedule(
         [
             Stage(8, 4, 80, 1024),
             Stage(5, 8, 150, 1024),
@@ -63,94 +53,81 @@ SCHEDULES: dict[Quality, tuple[list[Stage], list[Level]]] = {
         [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 2, 4, RIM)],
     ),
 }
+# In a whole body, the levels of the cage take the place of the later networks and the first level.
+LAYER_LEVELS: dict[Quality, LayerLevels] = {
+    "fast": LayerLevels(
+        networks=1,
+        cage=_levels((6, 28, 3, 4), (4, 20, 3, 4), (3, 16, 3, 3), (2, 12, 3, 1)),
+        organs=_levels((2, 12, 3, 1)),
+        wall_start=_levels((12, 50, 3, 20), (6, 30, 3, 8)),
+        wall=_levels((3, 18, 3, 4), (2, 14, 2, 3)),
+    ),
+    "default": LayerLevels(
+        networks=1,
+        cage=_levels(
+            (6, 28, 3, 4),
+            (4, 20, 3, 4),
+            (4, 20, 3, 4),
+            (3, 16, 3, 3),
+            (3, 16, 3, 3),
+            (2, 12, 3, 2),
+            (2, 12, 3, 1),
+        ),
+        organs=_levels((2, 12, 3, 1), (1.5, 10, 3, 1)),
+        wall_start=_levels((12, 50, 3, 20), (8, 36, 3, 10), (5, 26, 3, 6)),
+        wall=_levels((3, 18, 3, 4), (2, 12, 3, 3), (1.5, 12, 2, 3)),
+    ),
+    "best": LayerLevels(
+        networks=3,
+        cage=_levels(
+            (6, 28, 3, 4), *[(4, 20, 3, 4)] * 3, *[(3, 16, 3, 3)] * 3, (2, 12, 3, 2), (2, 12, 3, 1)
+        ),
+        organs=_levels((2, 12, 3, 1), (1.5, 10, 3, 1), (1.5, 8, 3, 1)),
+        wall_start=_levels((12, 50, 4, 20), (8, 36, 4, 10), (5, 26, 4, 6)),
+        wall=_levels((3, 18, 3, 4), (2, 12, 3, 3), (1.5, 12, 3, 3), (1.5, 10, 3, 3)),
+    ),
+}
 
 
-def fit_stages(problem: Problem, *, quality: Quality = "default", network: Network = "ffn") -> Fit:
-    (stages, levels), lattice = SCHEDULES[quality], problem.lattice()
-    fixed, moving = problem.fixed, problem.moving
-    grid = coarsened(lattice, NODES_MM)
-    nodes = world_points(grid, problem.device).view(-1, 3)
-    if problem.start is None:
-        scale, shift = prealign(fixed, moving, problem.generator)
-        mapped = nodes * scale + shift
+def fit_stages(
+    problem: Problem,
+    *,
+    quality: Quality = "default",
+    network: Network = "ffn",
+    sliding: bool = True,
+) -> Fit:
+    (stages, levels), refiner = SCHEDULES[quality], Refiner(problem)
+    if problem.is_whole:
+        layers = LAYER_LEVELS[quality]
+        stages, levels, lattice = stages[: layers.networks], levels[1:], problem.body_lattices()[0]
     else:
-        # A neighbouring phase gives the coarse motion, so the last network is enough.
-        mapped, stages = nodes + problem.start.on(grid, problem.device).flatten(1).T, stages[-1:]
-    losses, bounds = [], []
-    for number, stage in enumerate(stages, 1):
-        label = problem.label(f"stage {number}/{len(stages)}")
-        mapped, stage_losses, bound = _add_stage(problem, mapped, grid, stage, network, label)
-        losses.append(stage_losses)
-        bounds.append(bound)
-    field = (mapped - nodes).T.reshape(3, *grid.shape)
-    for level in levels:
-        source, grid = grid, coarsened(lattice, level.spacing_mm)
-        level = _for_voxels(level, _voxel_mm(problem))
-        field, level_losses = refine(fixed, moving, resize(field, source, grid), grid, level)
-        losses.append(level_losses)
-    vectors = resize(field, grid, lattice).movedim(0, -1).contiguous()
-    return Fit(Volume(vectors.cpu().numpy(), lattice), losses, bounds)
-
-
-def _for_voxels(level: Level, voxel_mm: float) -> Level:
-    """Coarse voxels hold less detail, and fewer facts to set against bending."""
-    blur_mm = max(level.blur_mm, round(LEAST_BLUR_VOXELS * voxel_mm, 1))
-    return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * (blur_mm / level.blur_mm) ** 2)
-
-
-def _voxel_mm(problem: Problem) -> float:
-    return max(scan.source.grid.voxel_volume for scan in (problem.fixed, problem.moving)) ** (1 / 3)
-
-
-def _add_stage(
-    problem: Problem, mapped: Tensor, grid: Grid, stage: Stage, kind: Network, label: str | None
-) -> tuple[Tensor, list[float], float]:
-    """Fit one stage after those that took the lattice's nodes to `mapped`, and move them on."""
-    fixed, moving, generator = problem.fixed, problem.moving, problem.generator
-    frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / _voxel_mm(problem))
-    pool = fixed.sample(stage.steps * stage.points // 2, generator, level=WITH_PLEURA)
-    # Earlier stages are frozen, so the lattice stands in for them all.
-    start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
-    centre = start.mean(0)
-    wanted, lookup = fixed.features(stage.blur_mm)(pool), moving.features(stage.blur_mm)
-    # Points are drawn where either image has structure, as flat tissue gives no gradient.
-    structure = (wanted.abs() + lookup(start).abs())[:, 0]
-    weights = (structure + LEAST_DRAW).clamp(max=MOST_DRAW) * moving.sees(start)
-    table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
-    network = _identity_network(kind, frequency, generator).to(problem.device)
-
-    def loss(batch: Tensor) -> Tensor:
-        inputs, points, values = table.index_select(0, batch).split_with_sizes((3, 3, 1), 1)
-        return mismatch(lookup(torch.add(points, network(inputs), alpha=UNIT_MM)) - values)
-
-    losses = train(
-        network,
-        loss,
-        steps=stage.steps,
-        learning_rate=LEARNING_RATE,
-        bias_rate=BIAS_RATE / frequency,
-        betas=SHORT_RUN_BETAS,
-        batches=draw_batches(weights, stage.steps, stage.points, generator),
-        progress=label,
+        lattice = problem.lattice()
+    # A neighbouring phase gives the coarse motion, so the last network is enough.
+    stages = stages[-1:] if problem.start else stages
+    field, losses, bounds = fit_networks(
+        problem, _start(problem, coarsened(lattice, NODES_MM)), stages, network
     )
-    moved = mapped + UNIT_MM * in_chunks(network, (mapped - centre) / UNIT_MM)
-    return moved, losses, lipschitz_bound(network)
+    if not problem.is_whole:
+        return Fit(
+            refiner.lungs(field, levels).on(lattice).volume(), losses + refiner.losses, bounds
+        )
 
-
-def _identity_network(
-    kind: Network, frequency: float, generator: torch.Generator
-) -> LipschitzNetwork:
-    network = displacement_network(
-        kind,
-        frequency / BANDWIDTH,
-        frequency,
-        WIDTH,
-        generator,
-        budget=STAGE_BOUND,
-        width=WIDTH,
-        depth=2 if kind == "ffn" else 3,
-        layer="projected",
-        hidden_frequency=HIDDEN_FREQUENCY,
+    body = problem.bodies[0]
+    anatomy = anatomical_wall(body) if sliding else None
+    organs = fit_organs(
+        refiner, anatomy.cage if anatomy else body.with_skin, field, layers, levels, lattice
     )
-    torch.nn.init.zeros_(network[-1].get_parameter("weight"))
-    return network
+    wall = None
+    if anatomy:
+        outer = fit_wall(refiner, body.with_skin * (1 - anatomy.cage), organs, layers)
+        depth = corrected_wall(problem, anatomy, organs, outer)
+        wall = Wall(outer.on(lattice).volume(), depth)
+    return Fit(organs.volume(), losses + refiner.losses, bounds, wall)
+
+
+def _start(problem: Problem, grid: Grid) -> Field:
+    if problem.start:
+        return Field(problem.start.on(grid, problem.device), grid)
+    scale, shift = prealign(problem.fixed, problem.moving, problem.generator)
+    nodes = world_points(grid, problem.device)
+    return Field((nodes * scale + shift - nodes).movedim(-1, 0), grid)

@@ -1,0 +1,107 @@
+"""The whole patient on voxels of about 3 mm, without the couch and the air round them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.anatomy.coarse import AIR_HU, GAS_HU, IN_PLANE, patient
+from lipreg.anatomy.morphology import dilate
+from lipreg.fields.filters import blur, coarsened, resize, upsample
+from lipreg.fields.sampling import Sampler, as_tensor, floats, rows_of, slabs, world_points
+from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
+
+SPACING_MM, BLUR_MM = 3.0, 1.5
+# Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
+MAX_SPACING_MM = 3.2
+LUNG_BLUR_MM = 1.1  # what a scan's mask lacks of that
+DENSEST_HU = 700.0  # so that metal pulls no harder than bone
+# The skin fades over the first. The grid keeps the second round the patient.
+SKIN_MM, MARGIN_MM = 3.0, 12.0
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """`hu`, and the soft masks `inside` and `lungs`, lie on `grid`, which is in axial order."""
+
+    hu: Tensor
+    inside: Tensor
+    lungs: Tensor
+    grid: Grid
+
+    @property
+    def mask(self) -> Volume:
+        return Volume((self.inside > 0.5).cpu().numpy(), self.grid)
+
+    @cached_property
+    def with_skin(self) -> Tensor:
+        """`inside`, and enough air to show the skin."""
+        return (2 * blur(self.inside, self.grid, SKIN_MM, self.grid)).clamp_(max=1)
+
+    @cached_property
+    def halved(self) -> "Body":
+        """With twice the blur, on voxels of twice the size."""
+        grid = coarsened(self.grid, 2 * SPACING_MM)
+        parts = self.hu, self.inside, self.lungs
+        hu, inside, lungs = (blur(part, self.grid, 3**0.5 * BLUR_MM, grid) for part in parts)
+        return Body(hu, inside, lungs, grid)
+
+    def around(self, mask: Tensor, margin_mm: float) -> tuple["Body", Box]:
+        """The part that holds a soft mask on the grid, and its box."""
+        box = bounding_box(Volume((mask > 0).cpu().numpy(), self.grid), margin_mm)
+        hu, inside, lungs = (part[box].contiguous() for part in (self.hu, self.inside, self.lungs))
+        return Body(hu, inside, lungs, self.grid.crop(box)), box
+
+    def pulled(self, vectors: Tensor, grid: Grid) -> Tensor:
+        """The HU that (3, *grid.shape) `vectors` point to."""
+        points = world_points(grid, vectors.device).movedim(-1, 0).add_(vectors)
+        return self.hu_at(points.flatten(1).T).view(grid.shape)
+
+    def hu_at(self, points: Tensor) -> Tensor:
+        return Sampler(self.hu[None], self.grid)(points)[:, 0]
+
+    def points(self, mask: Tensor, most: int) -> Tensor:
+        """Evenly chosen voxels of a boolean mask on the grid, as (N, 3) points."""
+        voxels = mask.nonzero()
+        matrix = as_tensor(self.grid.affine[:3].T, mask.device)
+        return torch.addmm(matrix[3], voxels[:: len(voxels) // most + 1].float(), matrix[:3])
+
+
+def see_body(image: Volume, offset: float, lungs: Tensor, lung_grid: Grid) -> Body:
+    """From a CT in axial order, and a soft mask of its lungs that fades before its grid ends."""
+    grid, device = coarsened(image.grid, SPACING_MM), lungs.device
+    hu = _shrunk(image, grid, (AIR_HU + offset, DENSEST_HU + offset), device).sub_(offset)
+    if (finer := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
+        hu, grid = upsample(hu, grid, finer), finer
+    sparse = coarsened(lung_grid, SPACING_MM)
+    soft = resize(blur(lungs, lung_grid, LUNG_BLUR_MM, sparse)[None], sparse, grid)[0].clamp_(0, 1)
+    in_lung = (soft > 0.1).cpu().numpy()
+    inside = patient((hu > GAS_HU).cpu().numpy() | in_lung, grid.spacing) | in_lung
+    box = bounding_box(Volume(inside, grid), MARGIN_MM)
+    inside, grid = inside[box], grid.crop(box)
+    near = dilate(inside, voxels_in(SKIN_MM, grid.spacing) * IN_PLANE)
+    hu = hu[box].where(as_tensor(near, device, bool), AIR_HU)
+    return Body(hu, as_tensor(inside, device), soft[box].contiguous(), grid)
+
+
+def subdivided_to(grid: Grid, spacing_mm: float) -> Grid:
+    """`grid` with each voxel that is longer than `spacing_mm` cut into equal parts."""
+    if (parts := np.ceil(grid.spacing / spacing_mm)).max() == 1:
+        return grid
+    return grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
+
+
+def _shrunk(
+    volume: Volume, grid: Grid, window: tuple[float, float], device: torch.device
+) -> Tensor:
+    """Blurred onto `grid`. Slices go first, a few at a time, so the whole is never copied."""
+    source = volume.grid
+    steps = grid.spacing / source.spacing
+    flat = source.subgrid((0, 0, 0), (1, *steps[1:]), (source.shape[0], *grid.shape[1:]))
+    parts = []
+    for rows in slabs(source, device):
+        values = floats(volume.array[rows], device).clamp_(*window)
+        parts.append(blur(values, rows_of(source, rows), BLUR_MM * IN_PLANE, rows_of(flat, rows)))
+    return blur(torch.cat(parts), flat, BLUR_MM * (1 - IN_PLANE), grid)

@@ -1,0 +1,86 @@
+"""Where the organs end and the wall begins: first by the anatomy, and then by the motion."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipreg.anatomy.cage import find_cage
+from lipreg.fields.filters import blur, coarsened
+from lipreg.fields.sampling import as_tensor, world_points
+from lipreg.geometry import Volume
+from lipreg.registration.body import Body
+from lipreg.registration.default.refinement import Field
+from lipreg.registration.problem import Problem
+
+CAGE_VOXEL_MM = 4.0
+# A difference is weighed against the first, and counts no more beyond the second. In HU.
+NOISE_HU, MISMATCH_HU, CLIP_HU = 40.0, 160.0, 400.0
+# Blurs in mm, along the body's axis and across it. The wall is straightest the way that organs slide.
+EVIDENCE_BLUR_MM, WALL_BLUR_MM = np.array([4.0, 2.0, 2.0]), np.array([8.0, 4.5, 4.5])
+# Each round moves the wall by up to a voxel, pulled by the images and, weakly, by its start.
+ROUNDS, EVIDENCE_WEIGHT, START_WEIGHT, SHARPNESS = 6, 0.4, 0.05, 3.3
+LUNG_GAIN = 2.0
+MARGIN_MM = 21.0  # round the start, for the wall to move and fade in
+FREE_BLUR_MM = np.array([16.0, 1.0, 1.0])
+PIN_GAIN, PIN_MM = 5.0, np.array([10.0, 8, 8])
+
+
+class Anatomical(NamedTuple):
+    """Soft masks on the body's grid."""
+
+    cage: Tensor
+    bone: Tensor
+
+
+def anatomical_wall(body: Body) -> Anatomical | None:
+    grid = coarsened(body.grid, CAGE_VOXEL_MM)
+    parts = body.hu, body.lungs, body.inside
+    hu, lungs, inside = (blur(part, body.grid, 0.0, grid).cpu().numpy() for part in parts)
+    if (found := find_cage(hu, lungs > 0.5, inside > 0.5, grid.spacing)) is None:
+        return None
+    cage, bone = (as_tensor(mask, body.hu.device) for mask in found)
+    cage = _sharpened(blur(cage, grid, CAGE_VOXEL_MM, body.grid) - 0.5).maximum(body.lungs)
+    return Anatomical(cage, blur(bone, grid, 0.0, body.grid) * (1 - body.lungs))
+
+
+def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Field) -> Volume:
+    """The mm inside the wall, as far as the blur reaches.
+
+    Each voxel goes to the layer that explains it better. Lung stays inside and bone outside.
+    """
+    (fixed, box), moving = problem.bodies[0].around(start.cage, MARGIN_MM), problem.bodies[1]
+    start = Anatomical(start.cage[box].contiguous(), start.bone[box])
+    grid, wanted = fixed.grid, fixed.hu.clamp(-CLIP_HU, CLIP_HU)
+
+    def mismatch(field: Field) -> Tensor:
+        found = moving.pulled(field.on(grid).vectors, grid).clamp_(-CLIP_HU, CLIP_HU)
+        return (
+            found.sub_(wanted).clamp_(-MISMATCH_HU, MISMATCH_HU).div_(NOISE_HU).square_().log1p_()
+        )
+
+    def seen(field: Field) -> Tensor:
+        mapped = world_points(sparse, problem.device) + field.on(sparse).vectors.movedim(0, -1)
+        return problem.moving.sees(mapped.reshape(-1, 3)).view(sparse.shape)
+
+    sparse = coarsened(grid, 8.0)
+    both = blur((seen(wall) & seen(organs)).float(), sparse, 0.0, grid)
+    evidence = blur((mismatch(wall) - mismatch(organs)).mul_(both), grid, EVIDENCE_BLUR_MM, grid)
+    pull = EVIDENCE_WEIGHT * evidence + START_WEIGHT * (start.cage - 0.5) - 0.5
+    least, most = (LUNG_GAIN * fixed.lungs).clamp_(max=1), (1 - start.bone) * fixed.inside
+    pinned = (PIN_GAIN * blur(fixed.lungs, grid, PIN_MM, grid)).clamp_(max=1)
+
+    def smoothed(inside: Tensor) -> Tensor:
+        near = blur(inside, grid, WALL_BLUR_MM, grid)
+        return blur(near, grid, FREE_BLUR_MM, grid).lerp_(near, pinned)
+
+    share = smoothed(start.cage)
+    for _ in range(ROUNDS):
+        share = smoothed(_sharpened(share.add_(pull)).minimum(most).maximum(least))
+    depth = float(WALL_BLUR_MM[1]) * torch.special.ndtri(share.clamp_(1e-3, 1 - 1e-3))
+    return Volume(depth.cpu().numpy(), grid)
+
+
+def _sharpened(excess: Tensor) -> Tensor:
+    return excess.mul_(SHARPNESS).add_(0.5).clamp_(0, 1)

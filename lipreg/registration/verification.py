@@ -1,0 +1,105 @@
+"""Hold a fitted field to its limits, and prove what then holds."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lipreg.fields.certificate import Tissue, prove, rounding_strain
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.filters import resize
+from lipreg.fields.repair import hold
+from lipreg.fields.rigid import overall_turn, turned
+from lipreg.fields.sampling import as_tensor, world_points
+from lipreg.fields.slip import LEAST_SLIP_MM, Joined, join, slip_layer
+from lipreg.geometry import Volume
+from lipreg.registration.problem import Fit, Problem
+
+# A field is fitted inside its mask, so the budget is taken from outside it first.
+MASK_WEIGHT = 30.0
+
+
+class Verified(NamedTuple):
+    deformation: Deformation
+    tissue: Tissue | None
+    budget_limited: bool
+    fold_free: bool
+    max_strain: float
+    proven_bound: float
+    max_slip_mm: float
+
+
+class _Held(NamedTuple):
+    lattice: Volume
+    limited: bool
+    tissue: Tissue | None = None
+    max_slip_mm: float = 0.0
+
+
+def verify(problem: Problem, fit: Fit, *, guaranteed: bool) -> Verified:
+    """A method that is not `guaranteed` keeps its field as it was fitted."""
+    held = _Held(fit.lattice, False)
+    if guaranteed:
+        held = _held_body(problem, fit) if problem.is_whole else _held_in_mask(problem, fit.lattice)
+    rounding = rounding_strain(held.lattice, _voxel_mm(problem))
+    strain, fold_free = prove(
+        held.lattice, tissue=held.tissue, rounding=rounding, device=problem.device
+    )
+    deformation = Deformation(held.lattice.oriented(problem.fixed.source.grid.direction))
+    bound = strain + rounding if strain else 0.0
+    return Verified(
+        deformation, held.tissue, held.limited, fold_free, strain, bound, held.max_slip_mm
+    )
+
+
+def _held_in_mask(problem: Problem, fitted: Volume) -> _Held:
+    inside = problem.fixed.coverage(world_points(fitted.grid, problem.device).view(-1, 3))
+    weights = 1 + MASK_WEIGHT * inside.cpu().numpy().reshape(fitted.grid.shape)
+    lattice = hold(fitted, weights, problem.budget, _voxel_mm(problem), problem.device)
+    return _Held(lattice, lattice is not fitted)
+
+
+def _held_body(problem: Problem, fit: Fit) -> _Held:
+    """Each layer is held by itself, without the patient's turn. Then the two are joined."""
+    body, (grid, fine) = problem.bodies[0], problem.body_lattices()
+    inside, lungs = (
+        resize(torch.stack([body.inside, body.lungs]), body.grid, grid).cpu().numpy() > 0.5
+    )
+    frame = fit.wall.field if fit.wall else fit.lattice
+    organs = (
+        resize(as_tensor(fit.wall.depth.array)[None], fit.wall.depth.grid, grid)[0].numpy() > 0
+        if fit.wall
+        else lungs
+    )
+    turn = overall_turn(
+        frame, grid.to_world(np.argwhere(inside if not fit.wall else inside > organs)[::50])
+    )
+
+    def held(fitted: Volume, weights: np.ndarray) -> Volume:
+        upright = turned(fitted, turn.T)
+        lattice = hold(
+            upright, 1 + MASK_WEIGHT * weights, problem.budget, _voxel_mm(problem), problem.device
+        )
+        return fitted if lattice is upright else turned(lattice, turn)
+
+    inner = held(fit.lattice, organs)
+    if not fit.wall:
+        return _Held(inner, inner is not fit.lattice, Tissue(turn, None))
+    outer = held(fit.wall.field, inside > organs)
+    joined = join(inner, outer, fit.wall.depth, fine, _voxel_mm(problem))
+    limit = problem.budget - rounding_strain(joined.lattice, _voxel_mm(problem))
+    layer = slip_layer(joined, turn, limit)
+    limited = inner is not fit.lattice or outer is not fit.wall.field
+    return _Held(joined.lattice, limited, Tissue(turn, layer), _largest_slip(problem, joined))
+
+
+def _largest_slip(problem: Problem, joined: Joined) -> float:
+    """Where the moving scan does not reach, both fields are only guesses."""
+    nodes = (joined.slip.array > LEAST_SLIP_MM).nonzero()
+    mapped = joined.slip.grid.to_world(np.transpose(nodes)) + joined.lattice.array[nodes]
+    seen = problem.moving.sees(as_tensor(mapped, problem.device)).cpu().numpy()
+    return float(joined.slip.array[nodes].max(initial=0, where=seen))
+
+
+def _voxel_mm(problem: Problem) -> float:
+    return float(problem.fixed.source.grid.spacing.min())
