@@ -70,6 +70,13 @@ class Grid:
         """The grid of the middles of the cells that have these voxels for corners."""
         return self.subgrid((0.5,) * 3, 1, np.array(self.shape) - 1)
 
+    def box_of(self, coarse: "Grid") -> Box:
+        """The slices that take every voxel of a grid with the same corners and fewer voxels."""
+        return tuple(
+            slice(None, None, (n - 1) // (m - 1))
+            for n, m in zip(self.shape, coarse.shape, strict=True)
+        )
+
     def positions_of(self, other: "Grid") -> list[np.ndarray]:
         """Where a grid with the same axes has its voxels along each of them, held to this one."""
         start, step = self.to_index(other.affine[:3, 3]), other.spacing / self.spacing
@@ -115,7 +122,8 @@ def halved_cells(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
             coarse = values.swapaxes(0, axis)
             values = np.empty((*values.shape[:axis], size, *values.shape[axis + 1 :]), np.float32)
             fine = values.swapaxes(0, axis)
-            fine[::2], fine[1::2] = coarse, (coarse[:-1] + coarse[1:]) * np.float32(0.5)
+            fine[::2], halves = coarse, coarse * np.float32(0.5)
+            np.add(halves[:-1], halves[1:], out=fine[1::2])
     return values
 
 

@@ -18,7 +18,7 @@ THINNEST_WALL_MM = 14.0  # from the skin to the pleura or the peritoneum
 # The cage is found by rolling a ball, which is too wide to pass between two ribs.
 BALL_RADIUS_MM = 20.0
 # The cage reaches this far past the lungs' hull, and this share of the distance from them further.
-HULL_SLACK_MM, FLARE = 3.0, 0.25
+HULL_SLACK_MM, FLARE = 3.0, 0.15
 HULL_STEP = 2  # the hull is smooth, so it is found on fewer voxels
 # What is thinner than twice the first is muscle between a lung and a rib. The second fills grooves.
 SLIVER_MM, GROOVE_MM = 8.0, 12.0

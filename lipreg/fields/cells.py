@@ -1,5 +1,6 @@
 """The cells of a trilinear field, and the exact range of its gradient in each."""
 
+import math
 from collections.abc import Callable
 from itertools import product
 
@@ -16,6 +17,7 @@ from lipreg.geometry import Grid, Volume
 Measure = Callable[[Gradients], Tensor]
 # Covers the rounding of a ceiling, which is computed in float32.
 _CEILING_SLACK = 1 + 1e-5
+FEW_SHARE = 0.02  # of all cells; fewer are sorted faster than all are scanned
 
 
 class Cells:
@@ -130,6 +132,8 @@ def _unravelled(flat: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
 
 
 def _distinct(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """As `torch.unique`, without its slow sort."""
+    """As `torch.unique`, whose sort is slow for many values."""
+    if FEW_SHARE * math.prod(shape) > flat.numel():
+        return flat.unique()
     seen = flat.new_zeros(shape, dtype=torch.bool).flatten()
     return seen.index_fill_(0, flat.flatten(), True).nonzero()[:, 0]

@@ -121,8 +121,7 @@ def shortfall(gradients: Gradients, rounding: float) -> Tensor:
 
 
 def rounding_strain(field: Volume, voxel_mm: float) -> float:
-    """The most that interpolating the field in float32, on such voxels, can add to a strain."""
-    components = np.ascontiguousarray(np.moveaxis(field.array, -1, 0)).reshape(3, -1)
-    low, high = components.min(1), components.max(1)
-    size, spread = np.abs([low, high]).max(), (high - low).max()
-    return float(np.finfo(np.float32).eps * (4 * size + 32 * spread)) / voxel_mm
+    """The most that rounding the field to float32, on such voxels, can add to a strain."""
+    size = max(field.array.max(), -field.array.min())
+    # Each of G's nine entries changes by at most eps · size over a voxel. A fourth is to spare.
+    return float(4 * np.finfo(np.float32).eps * size) / voxel_mm

@@ -30,14 +30,19 @@ class Motion(ABC):
     """A displacement u that can be evaluated on any grid."""
 
     @abstractmethod
-    def on(self, grid: Grid) -> Tensor:
-        """u as (3, *grid.shape) float32."""
+    def on(self, grid: Grid, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        """u as (3, *grid.shape)."""
 
     def dense(self, grid: Grid) -> Volume:
-        """u on a grid of any size. In memory it lies by component, as in NIfTI and MONAI."""
+        """u on a grid of any size. In memory it lies by component, as in NIfTI and MONAI.
+
+        Each value is rounded to float32 only once, which is all that the proofs allow for.
+        """
         array = np.empty((3, *grid.shape), np.float32)
         for rows in slabs(grid):
-            torch.from_numpy(array[:, rows]).copy_(self.on(rows_of(grid, rows)))
+            torch.from_numpy(array[:, rows]).copy_(
+                self.on(rows_of(grid, rows), dtype=torch.float64)
+            )
         return Volume(np.moveaxis(array, 0, -1), grid)
 
 
@@ -62,16 +67,18 @@ class Deformation(Motion):
         """The images of (N, 3) points."""
         return points + self.displacement(as_tensor(points, dtype=np.float64)).numpy()
 
-    def on(self, grid: Grid, device: torch.device = CPU) -> Tensor:
+    def on(
+        self, grid: Grid, device: torch.device = CPU, *, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         lattice = self.lattice.grid
         if np.abs(grid.direction - lattice.direction).max() > 1e-5:
             values = self.displacement(world_points(grid).view(-1, 3).double())
-            return values.T.to(device, torch.float32).contiguous().view(3, *grid.shape)
+            return values.T.to(device, dtype).contiguous().view(3, *grid.shape)
         positions = lattice.positions_of(grid)
         # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
         nodes = [np.arange(int(p[0]), np.ceil(p[-1]) + 1, dtype=int) for p in positions]
         reached = self.lattice.array[tuple(slice(n[0], n[-1] + 1) for n in nodes)]
-        values = as_tensor(np.moveaxis(reached, -1, 0).copy(), device)
+        values = as_tensor(np.moveaxis(reached, -1, 0).copy(), device).to(dtype)
         # The fastest axis is the slowest to interpolate, so it goes while the values are few.
         for axis in (2, 1, 0):
             places = positions[axis] - nodes[axis][0]
@@ -81,6 +88,7 @@ class Deformation(Motion):
                     for end in (np.floor, np.ceil)
                 )
                 values = below.lerp_(
-                    above, as_tensor(places % 1, device).view(-1, *[1] * (2 - axis))
+                    above,
+                    as_tensor(places % 1, dtype=np.float64).to(values).view(-1, *[1] * (2 - axis)),
                 )
         return values

@@ -59,7 +59,7 @@ class Inverse(Motion):
         self._guide = Deformation(Volume(vectors.float().view(*nodes.shape, 3).numpy(), nodes))
 
     @full_precision(CPU)
-    def on(self, grid: Grid) -> Tensor:
+    def on(self, grid: Grid, *, dtype: torch.dtype = torch.float32) -> Tensor:
         guess = self._guide.on(grid.subgrid((0, 0, 0), 1, np.array(grid.shape) + 1))
         slopes = [column.flatten(1) for column in differences(guess, central=False)]
         to_voxels = as_tensor(np.linalg.inv(grid.affine[:3, :3]))
@@ -77,7 +77,7 @@ class Inverse(Motion):
         wanted = targets[:, rest].T.double()
         found = search(self._deformation, wanted, wanted + vectors[:, rest].T, VOXEL_MISS_MM)
         vectors[:, rest] = (_converged(*found) - wanted).T.float()
-        return vectors.view(3, *grid.shape)
+        return vectors.view(3, *grid.shape).to(dtype)
 
 
 def inverse_field(deformation: Deformation, grid: Grid) -> Volume:

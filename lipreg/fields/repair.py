@@ -34,8 +34,8 @@ def hold(
     with high `weights` move least. One global factor then removes what excess is left. A field
     that is within the limits, or not finite, is returned itself.
     """
-    # Twice the allowance: once for rounding the lattice, and once for rounding the voxels.
-    rounding = 2 * rounding_strain(field, voxel_mm)
+    # The lattice is rounded when it is shrunk, turned and halved, and the voxels after that.
+    rounding = 4 * rounding_strain(field, voxel_mm)
     if not np.isfinite(rounding):
         return field
     limits: dict[Measure, float] = {strain: budget - rounding, squeeze: MAX_SQUEEZE - rounding}
@@ -59,14 +59,16 @@ def hold(
     return _shrunk(field, weights, excess(field))
 
 
-def unfold(cells: Cells, short: Tensor, least_det: float, rounding: float = 0.0) -> Tensor:
+def unfold(
+    cells: Cells, short: Tensor, least_det: float, rounding: float = 0.0, steps: int = MAX_STEPS
+) -> Tensor:
     """Move nodes until det J is above `least_det` in the `short` cells and in all that they touch.
 
     Each cell takes the shortest step that would mend it. Returns the cells that still fall short.
     """
     moved, velocity = short[:0], cells.nodes[:, :0]
     visits = 0
-    for _ in range(MAX_STEPS):
+    for _ in range(steps):
         if not len(short) or (visits := visits + len(short)) > MAX_VISITS:
             break
         corners = cells.corners(short)

@@ -41,7 +41,7 @@ def chunk_size(device: torch.device) -> int:
 
 def slab_size(device: torch.device) -> int:
     """The same for voxels, each of which needs less memory."""
-    return 2**24 if device.type == "cuda" else 2**19
+    return 2**24 if device.type == "cuda" else 2**20
 
 
 def slabs(grid: Grid, device: torch.device = CPU) -> Iterator[slice]:

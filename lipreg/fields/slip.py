@@ -15,8 +15,8 @@ from lipreg.fields.certificate import (
 )
 from lipreg.fields.filters import blur, resize
 from lipreg.fields.repair import unfold
-from lipreg.fields.sampling import as_tensor
-from lipreg.geometry import Grid, Volume, halved_cells
+from lipreg.fields.sampling import Lookup, as_tensor
+from lipreg.geometry import Grid, Volume, bounding_box, halved_cells
 
 LAYER_MM = 6.0
 # The layer's middle lies this far outside the wall, as the lung's surface must move with the lung.
@@ -27,14 +27,17 @@ DEEP_FOLD = -1.0
 # The layer is widened by the first blur, within the second of a fold. Both are in mm, along the
 # body's axis and across it, and grow with each attempt.
 WIDENING_MM, FOLD_REACH_MM = np.array([16.0, 3.0, 3.0]), np.array([12.0, 4.0, 4.0])
-FOLD_GAIN, ATTEMPTS = 20.0, 4
+FOLD_GAIN, ATTEMPTS = 20.0, 5
+UNFOLDING_STEPS = 150  # a fold that outlasts them needs a wider layer
+LEAST_CHANGE = 1e-3  # the tails of a blur would only make the layer thicker
 # Two fits of the same motion differ by up to this, so a smaller jump is no slip.
 LEAST_SLIP_MM = 2.0
 
 
 class Joined(NamedTuple):
     lattice: Volume
-    slip: Volume  # at each node, the mm by which the fields differ if it is a blend, or else 0
+    sliding: np.ndarray  # the flat indices of the nodes at which the fields slide
+    slip_mm: np.ndarray  # and by how far
 
 
 def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: float) -> Joined:
@@ -42,30 +45,44 @@ def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: floa
 
     All grids are in axial order. `fine` is the fields' lattice with some axes' cells halved.
     """
-    rounding = sum(rounding_strain(field, voxel_mm) for field in (inner, outer))
-    inside, outside = (
-        as_tensor(halved_cells(np.moveaxis(field.array, -1, 0), fine.shape))
-        for field in (inner, outer)
-    )
-    share = resize(as_tensor(depth.array)[None], depth.grid, fine)[0]
-    share = share.add_(OFFSET_MM).div_(LAYER_MM).add_(0.5).clamp_(0, 1)
-    share = share.square().mul_(share.mul_(-2).add_(3))
+    rounding = max(rounding_strain(field, voxel_mm) for field in (inner, outer))
+    ramp = resize(as_tensor(depth.array)[None], depth.grid, fine)[0]
+    ramp.add_(OFFSET_MM).div_(LAYER_MM).add_(0.5).clamp_(0, 1)
+    share = ramp.square().mul_(ramp.mul_(-2).add_(3))
 
-    def blended() -> tuple[Cells, Tensor, Tensor]:
-        cells = Cells(Volume(outside.lerp(inside, share).movedim(0, -1).numpy(), fine))
+    # Far from the wall each field is taken as it is, which a saved transform stores briefly.
+    side = share.numpy()[fine.box_of(inner.grid)] > 0.5
+    either = np.where(side, *(np.moveaxis(field.array, -1, 0) for field in (inner, outer)))
+    cells = Cells(Volume(np.moveaxis(halved_cells(either, fine.shape), 0, -1), fine))
+    blended = share != as_tensor(halved_cells(side[None].astype(np.float32), fine.shape)[0])
+    blended |= (share > 0) & (share < 1)
+    lookups, slips = (Lookup(inner), Lookup(outer)), torch.zeros(share.numel())
+
+    def blend(where: Tensor) -> tuple[Tensor, Tensor]:
+        """Blend at some nodes. Returns the cells that may fold, and their least det J."""
+        places, matrix = where.nonzero(), as_tensor(fine.affine[:3].T)
+        nodes = places @ places.new_tensor(share.stride())
+        points = torch.addmm(matrix[3], places.float(), matrix[:3])
+        inside, outside = (lookup(points).T for lookup in lookups)
+        part = share.view(-1)[nodes]
+        cells.nodes[:, nodes] = outside.lerp(inside, part)
+        slips[nodes] = (inside - outside).square().sum(0).sqrt() * ((part > 0) & (part < 1))
         (steep,) = (cells.ceilings() > PLAINLY_UNFOLDED - LEAST_DET).nonzero(as_tuple=True)
-        return cells, steep, least_determinants(cells, steep, rounding)
+        return steep, least_determinants(cells, steep, rounding)
 
-    cells, steep, least = blended()
+    steep, least = blend(blended)
     stubborn = steep[least < DEEP_FOLD]
     for attempt in range(1, ATTEMPTS + 1):
         if len(stubborn):
-            share = _widened(share, cells, stubborn, attempt)
-            cells, steep, least = blended()
-        if not len(stubborn := unfold(cells, steep[least < LEAST_DET], LEAST_DET, rounding)):
+            steep, least = blend(_widen(share, cells, stubborn, attempt))
+        if not len(
+            stubborn := unfold(
+                cells, steep[least < LEAST_DET], LEAST_DET, rounding, UNFOLDING_STEPS
+            )
+        ):
             break
-    slip = inside.sub_(outside).square_().sum(0).sqrt_().mul_((share > 0) & (share < 1))
-    return Joined(cells.field(), Volume(slip.numpy(), fine))
+    (sliding,) = (slips > LEAST_SLIP_MM).nonzero(as_tuple=True)
+    return Joined(cells.field(), sliding.numpy(), slips[sliding].numpy())
 
 
 def slip_layer(joined: Joined, turn: np.ndarray, budget: float) -> Volume:
@@ -73,7 +90,8 @@ def slip_layer(joined: Joined, turn: np.ndarray, budget: float) -> Volume:
 
     Both fields are within the `budget`, so a cell that is not lies between them, and is included.
     """
-    sliding = joined.slip.array > LEAST_SLIP_MM
+    sliding = np.zeros(joined.lattice.grid.shape, bool)
+    sliding.ravel()[joined.sliding] = True
     for axis in range(3):
         rows = sliding.swapaxes(0, axis)
         sliding = (rows[1:] | rows[:-1]).swapaxes(0, axis)
@@ -81,11 +99,16 @@ def slip_layer(joined: Joined, turn: np.ndarray, budget: float) -> Volume:
     return Volume(layer, joined.lattice.grid.cell_centres())
 
 
-def _widened(share: Tensor, cells: Cells, folded: Tensor, scale: int) -> Tensor:
-    grid = cells.grid
-    marks = torch.zeros_like(share)
-    marks.view(-1)[cells.corners(folded).flatten()] = 1
-    near = blur(marks, grid, scale * FOLD_REACH_MM, grid).mul_(scale * FOLD_GAIN).clamp_(max=1)
-    wider = share.lerp(blur(share, grid, scale * WIDENING_MM, grid), near)
-    # The blur's tails would make the layer far thicker than it needs to be.
-    return wider.where((wider - share).abs() > 1e-3, share)
+def _widen(share: Tensor, cells: Cells, folded: Tensor, scale: int) -> Tensor:
+    """Blur `share` in place round the `folded` cells. Returns where it changed."""
+    marks, changed = np.zeros(cells.grid.shape, bool), torch.zeros_like(share, dtype=torch.bool)
+    marks.ravel()[cells.corners(folded).numpy()] = True
+    box = bounding_box(Volume(marks, cells.grid), 3 * scale * FOLD_REACH_MM[0])
+    grid, part = cells.grid.crop(box), share[box]
+    near = blur(as_tensor(marks[box]), grid, scale * FOLD_REACH_MM, grid)
+    change = (blur(part, grid, scale * WIDENING_MM, grid) - part).mul_(
+        near.mul_(scale * FOLD_GAIN).clamp_(max=1)
+    )
+    changed[box] = change.abs() > LEAST_CHANGE
+    part.addcmul_(change, changed[box])
+    return changed

@@ -11,7 +11,7 @@ from lipreg.fields.filters import resize
 from lipreg.fields.repair import hold
 from lipreg.fields.rigid import overall_turn, turned
 from lipreg.fields.sampling import as_tensor, world_points
-from lipreg.fields.slip import LEAST_SLIP_MM, Joined, join, slip_layer
+from lipreg.fields.slip import Joined, join, slip_layer
 from lipreg.geometry import Volume
 from lipreg.registration.problem import Fit, Problem
 
@@ -95,10 +95,11 @@ def _held_body(problem: Problem, fit: Fit) -> _Held:
 
 def _largest_slip(problem: Problem, joined: Joined) -> float:
     """Where the moving scan does not reach, both fields are only guesses."""
-    nodes = (joined.slip.array > LEAST_SLIP_MM).nonzero()
-    mapped = joined.slip.grid.to_world(np.transpose(nodes)) + joined.lattice.array[nodes]
+    grid = joined.lattice.grid
+    nodes = np.unravel_index(joined.sliding, grid.shape)
+    mapped = grid.to_world(np.transpose(nodes)) + joined.lattice.array[nodes]
     seen = problem.moving.sees(as_tensor(mapped, problem.device)).cpu().numpy()
-    return float(joined.slip.array[nodes].max(initial=0, where=seen))
+    return float(joined.slip_mm.max(initial=0, where=seen))
 
 
 def _voxel_mm(problem: Problem) -> float:

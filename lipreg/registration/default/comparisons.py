@@ -23,7 +23,8 @@ SOFT_TISSUE_HU, SCALE_HU = (-150.0, 250.0), 1100.0
 # From this blur on, a layer is compared on voxels of twice the size.
 HALVED_FROM_MM = 4.0
 UNWARP_DAMPING = 0.02
-MARGIN_MM = 6.0
+# Round a layer: for its images, and for its field, as the wall may yet move outwards.
+MARGIN_MM, LATTICE_MARGIN_MM = 6.0, 18.0
 
 
 def in_lungs(problem: Problem, level: Level) -> Comparison:
@@ -49,6 +50,7 @@ class Layer:
         self.problem, self._floor = problem, floor
         fixed, self._moving = problem.bodies
         part, box = fixed.around(mask, MARGIN_MM)
+        self.grid = fixed.around(mask, LATTICE_MARGIN_MM)[0].grid
         self._fixed = replace(part, inside=mask[box].contiguous())
 
     def compare(self, field: Field, level: Level) -> Comparison:

@@ -8,101 +8,69 @@ from torch import Tensor
 
 from lipreg.fields.filters import blur, coarsened, resize
 from lipreg.fields.sampling import Sampler, as_tensor, world_points
-from lipreg.geometry import Grid
-from lipreg.registration.body import Body
-from lipreg.registration.default.comparisons import Layer, in_lungs
-from lipreg.registration.default.refinement import Field, Level, refine
-from lipreg.registration.problem import Problem
+from lipreg.geometry import Grid, Volume
+from lipreg.registration.body import SPACING_MM, Body
+from lipreg.registration.default.comparisons import Layer
+from lipreg.registration.default.refinement import Field, Level
+from lipreg.registration.default.refiner import Refiner
+from lipreg.registration.default.wall import anatomical_wall, corrected_wall
+from lipreg.registration.problem import Problem, Wall
 
-# A blur of less than this share of a voxel shows the voxels, and not the anatomy.
-LEAST_BLUR_VOXELS = 0.4
 # Contrast well below these parts of the range from air to blood is noise. Vessels are faint.
-CAGE_FLOOR, TISSUE_FLOOR = 0.04, 0.1
+CAGE_FLOOR, TISSUE_FLOOR = 0.03, 0.07
 # The lungs keep the field that their vessels gave them, and hand over to the organs in this blur.
-HANDOVER_MM, LUNG_ANCHOR = 4.0, 0.03
-# The wall is searched for along the body's axis, in these steps and this far from the organs' shift.
-SEARCH_STEP_MM, SEARCH_MM = 3.0, 60.0
-POINTS = 4000
-SEARCH_BONE_HU = 100.0
+HANDOVER_MM, HANDOVER_GAIN = 4.0, 3.0
+# The organs' last levels stay this far inside the wall, which is known no better.
+CLEARANCE_MM = 2.0
+# The ribs are sought along the body's axis, in these steps and this far from the lungs' shift.
+SEARCH_STEP_MM, SEARCH_MM, SEARCH_BONE_HU = 3.0, 60.0, 100.0
+NODES_MM = 6.0  # of the field by which the wall is corrected
+POINTS = 4000  # enough to fit an affine map, or to score a shift
 
 
 class LayerLevels(NamedTuple):
     networks: int  # how many of the stages run
     cage: list[Level]  # lungs and organs together
-    organs: list[Level]  # heart and belly, once the lungs are fitted
     wall_start: list[Level]  # run from each start
     wall: list[Level]
+    organs: list[Level]  # heart and belly, once the lungs and the wall are known
 
 
-class Refiner:
-    """Runs levels of the refinement, and keeps their losses."""
+def fit_layers(
+    refiner: Refiner, start: Field, levels: LayerLevels, lung_levels: list[Level], *, sliding: bool
+) -> tuple[Volume, Wall | None]:
+    """The field inside the rib cage, and the wall. With no wall, the field is the whole body's."""
+    problem = refiner.problem
+    body, lattice = problem.bodies[0], problem.body_lattices()[0]
+    anatomy = anatomical_wall(body) if sliding else None
+    cage = anatomy.cage if anatomy else body.with_skin
+    organs = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, levels.cage)
+    lungs = refiner.lungs(organs, lung_levels)
+    sparse = coarsened(body.grid, NODES_MM)
+    near_lungs = (HANDOVER_GAIN * blur(body.lungs, body.grid, HANDOVER_MM, body.grid)).clamp_(max=1)
+    organs = _mixed(organs, lungs, near_lungs, body.grid, sparse)
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.losses: list[list[float]] = []
-
-    def lungs(self, field: Field, levels: list[Level]) -> Field:
-        for level in levels:
-            start = field.on(coarsened(self.problem.lattice(), level.spacing_mm))
-            level = self._for_voxels(level)
-            field, losses = refine(in_lungs(self.problem, level), start, level)
-            self.losses.append(losses)
-        return field
-
-    def layer(
-        self, layer: Layer, field: Field, levels: list[Level], *, held: Tensor | None = None
-    ) -> Field:
-        body = self.problem.bodies[0].grid
-        for level in levels:
-            start = field.on(coarsened(body, level.spacing_mm))
-            level = self._for_voxels(level)
-            anchor = (
-                None
-                if held is None
-                else LUNG_ANCHOR * blur(held, body, level.spacing_mm / 3, start.grid)
-            )
-            field, losses = refine(layer.compare(start, level), start, level, anchor)
-            self.losses.append(losses)
-        return field
-
-    def _for_voxels(self, level: Level) -> Level:
-        """Coarse voxels hold less detail, and fewer facts to set against bending."""
-        blur_mm = max(level.blur_mm, round(LEAST_BLUR_VOXELS * self.problem.voxel_mm, 1))
-        return level._replace(
-            blur_mm=blur_mm, rigidity=level.rigidity * (blur_mm / level.blur_mm) ** 2
-        )
-
-
-def fit_organs(
-    refiner: Refiner,
-    cage: Tensor,
-    start: Field,
-    levels: LayerLevels,
-    lung_levels: list[Level],
-    lattice: Grid,
-) -> Field:
-    """All of the `cage` from coarse to fine, then the lungs by their vessels, then the rest."""
-    problem, organ_levels = refiner.problem, levels.organs
-    body = problem.bodies[0]
-    field = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, levels.cage)
-    lungs = refiner.lungs(field, lung_levels)
-    near_lungs = (3 * blur(body.lungs, body.grid, HANDOVER_MM, body.grid)).clamp_(max=1)
-    field = _mixed(
-        field, lungs, near_lungs, body.grid, coarsened(body.grid, organ_levels[0].spacing_mm)
-    )
+    wall = None
+    if anatomy:
+        outer = _fit_wall(refiner, body.with_skin * (1 - cage), lungs, levels)
+        depth = corrected_wall(problem, anatomy, organs, outer)
+        wall = Wall(outer.on(lattice).volume(), depth)
+        cage = resize(as_tensor(depth.array, problem.device)[None], depth.grid, body.grid)[0]
+        cage = ((cage - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1)
     rest = Layer(problem, cage * (1 - near_lungs), TISSUE_FLOOR)
-    field = refiner.layer(rest, field, organ_levels, held=body.lungs)
-    return _mixed(field, lungs, near_lungs, body.grid, lattice)
+    organs = refiner.layer(rest, organs, levels.organs, held=body.lungs)
+    return _mixed(organs, lungs, near_lungs, body.grid, lattice).volume(), wall
 
 
-def fit_wall(refiner: Refiner, wall: Tensor, organs: Field, levels: LayerLevels) -> Field:
-    """From the better of two starts: with the organs, or where the bones match along the axis."""
-    layer, coarse = Layer(refiner.problem, wall, TISSUE_FLOOR), levels.wall_start
-    organs = _affine_part(refiner.problem.bodies[0], organs, coarse[0].spacing_mm)
+def _fit_wall(refiner: Refiner, wall: Tensor, lungs: Field, levels: LayerLevels) -> Field:
+    """From the better of two starts: with the lungs, or where the bones match along the axis."""
+    problem = refiner.problem
+    layer = Layer(problem, wall, TISSUE_FLOOR)
+    along = _affine_part(problem.bodies[0], lungs, levels.wall_start[0].spacing_mm)
     tried = []
-    for start in (_held_back(refiner.problem, wall, organs), organs):
-        trial = Refiner(refiner.problem)
-        tried.append((trial.layer(layer, start, coarse), trial.losses))
+    for start in (_held_back(problem, wall, along), along):
+        trial = Refiner(problem)
+        tried.append((trial.layer(layer, start, levels.wall_start), trial.losses))
     field, losses = min(tried, key=lambda attempt: attempt[1][-1][-1])
     refiner.losses += losses
     return refiner.layer(layer, field, levels.wall)

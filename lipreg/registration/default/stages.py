@@ -5,13 +5,13 @@ from typing import Literal, NamedTuple
 from lipreg.fields.filters import coarsened
 from lipreg.fields.sampling import world_points
 from lipreg.geometry import Grid
-from lipreg.registration.default.layers import LayerLevels, Refiner, fit_organs, fit_wall
+from lipreg.registration.default.layers import LayerLevels, fit_layers
 from lipreg.registration.default.networks import Stage, fit_networks
 from lipreg.registration.default.refinement import Field, Level
-from lipreg.registration.default.wall import anatomical_wall, corrected_wall
+from lipreg.registration.default.refiner import Refiner
 from lipreg.registration.designs import Network
 from lipreg.registration.prealign import prealign
-from lipreg.registration.problem import Fit, Problem, Wall
+from lipreg.registration.problem import Fit, Problem
 
 # The pleura seems to move as the lung gets denser, so in the end the vessels alone decide.
 RIM = 0.01
@@ -25,12 +25,9 @@ class Schedule(NamedTuple):
     levels: list[Level]
 
 
-def _levels(*rows: tuple[float, float, int, float]) -> list[Level]:
-    """From blur, spacing, steps and rigidity. A point is compared in about each blur's volume."""
-    return [
-        Level(blur, mm, steps, max(4 * blur**3, 40), 1, rigidity)
-        for blur, mm, steps, rigidity in rows
-    ]
+def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
+    """From each one's blur, spacing, steps, mm³ a point, and rigidity."""
+    return [Level(*row[:4], rigidity=row[4]) for row in rows]
 
 
 # For a fit inside the masks.
@@ -54,37 +51,38 @@ SCHEDULES: dict[Quality, Schedule] = {
     ),
 }
 # In a whole body, the levels of the cage take the place of the later networks and the first level.
+# The wall holds the bones, so it is stiffer.
 LAYER_LEVELS: dict[Quality, LayerLevels] = {
     "fast": LayerLevels(
         networks=1,
-        cage=_levels((6, 28, 3, 4), (4, 20, 3, 4), (3, 16, 3, 3), (2, 12, 3, 1)),
-        organs=_levels((2, 12, 3, 1)),
-        wall_start=_levels((12, 50, 3, 20), (6, 30, 3, 8)),
-        wall=_levels((3, 18, 3, 4), (2, 14, 2, 3)),
+        cage=_levels((6, 28, 3, 900, 4), *[(4, 20, 3, 400, 4)] * 2, (3, 14, 3, 150, 2)),
+        wall_start=_levels((12, 50, 3, 7000, 20), (6, 30, 3, 1500, 8)),
+        wall=_levels((3, 18, 4, 250, 4)),
+        organs=_levels((3, 14, 3, 100, 1)),
     ),
     "default": LayerLevels(
         networks=1,
         cage=_levels(
-            (6, 28, 3, 4),
-            (4, 20, 3, 4),
-            (4, 20, 3, 4),
-            (3, 16, 3, 3),
-            (3, 16, 3, 3),
-            (2, 12, 3, 2),
-            (2, 12, 3, 1),
+            (6, 28, 3, 900, 4),
+            *[(4, 20, 3, 300, 4)] * 4,
+            *[(3, 16, 3, 150, 3)] * 2,
+            (2, 12, 3, 80, 1.5),
         ),
-        organs=_levels((2, 12, 3, 1), (1.5, 10, 3, 1)),
-        wall_start=_levels((12, 50, 3, 20), (8, 36, 3, 10), (5, 26, 3, 6)),
-        wall=_levels((3, 18, 3, 4), (2, 12, 3, 3), (1.5, 12, 2, 3)),
+        wall_start=_levels((12, 50, 3, 7000, 20), (6, 30, 3, 1500, 8)),
+        wall=_levels((3, 20, 3, 250, 4), (1.5, 14, 3, 100, 3)),
+        organs=_levels((3, 14, 3, 100, 1), (1.5, 10, 3, 50, 1)),
     ),
     "best": LayerLevels(
         networks=3,
         cage=_levels(
-            (6, 28, 3, 4), *[(4, 20, 3, 4)] * 3, *[(3, 16, 3, 3)] * 3, (2, 12, 3, 2), (2, 12, 3, 1)
+            (6, 28, 3, 900, 4),
+            *[(4, 20, 3, 250, 4)] * 3,
+            *[(3, 16, 3, 100, 3)] * 3,
+            *[(2, 12, 3, 40, 1.5)] * 2,
         ),
-        organs=_levels((2, 12, 3, 1), (1.5, 10, 3, 1), (1.5, 8, 3, 1)),
-        wall_start=_levels((12, 50, 4, 20), (8, 36, 4, 10), (5, 26, 4, 6)),
-        wall=_levels((3, 18, 3, 4), (2, 12, 3, 3), (1.5, 12, 3, 3), (1.5, 10, 3, 3)),
+        wall_start=_levels((12, 50, 4, 7000, 20), (8, 36, 4, 2000, 10), (5, 26, 4, 500, 6)),
+        wall=_levels((3, 18, 3, 100, 4), (2, 12, 3, 40, 3), (1.5, 12, 3, 40, 3)),
+        organs=_levels((3, 14, 3, 100, 1), (2, 12, 3, 40, 1), (1.5, 10, 3, 30, 1)),
     ),
 }
 
@@ -112,17 +110,8 @@ def fit_stages(
             refiner.lungs(field, levels).on(lattice).volume(), losses + refiner.losses, bounds
         )
 
-    body = problem.bodies[0]
-    anatomy = anatomical_wall(body) if sliding else None
-    organs = fit_organs(
-        refiner, anatomy.cage if anatomy else body.with_skin, field, layers, levels, lattice
-    )
-    wall = None
-    if anatomy:
-        outer = fit_wall(refiner, body.with_skin * (1 - anatomy.cage), organs, layers)
-        depth = corrected_wall(problem, anatomy, organs, outer)
-        wall = Wall(outer.on(lattice).volume(), depth)
-    return Fit(organs.volume(), losses + refiner.losses, bounds, wall)
+    organs, wall = fit_layers(refiner, field, layers, levels, sliding=sliding)
+    return Fit(organs, losses + refiner.losses, bounds, wall)
 
 
 def _start(problem: Problem, grid: Grid) -> Field:

@@ -17,14 +17,15 @@ from lipreg.registration.problem import Problem
 CAGE_VOXEL_MM = 4.0
 # A difference is weighed against the first, and counts no more beyond the second. In HU.
 NOISE_HU, MISMATCH_HU, CLIP_HU = 40.0, 160.0, 400.0
-# Blurs in mm, along the body's axis and across it. The wall is straightest the way that organs slide.
+# Blurs in mm, along the body's axis and across it. The wall is straightest the way organs slide.
 EVIDENCE_BLUR_MM, WALL_BLUR_MM = np.array([4.0, 2.0, 2.0]), np.array([8.0, 4.5, 4.5])
+# Further than about this from a lung, nothing shows the wall sharply, so it is straightened more.
+PIN_MM, PIN_GAIN, FREE_BLUR_MM = 8.0, 5.0, np.array([16.0, 1.0, 1.0])
 # Each round moves the wall by up to a voxel, pulled by the images and, weakly, by its start.
 ROUNDS, EVIDENCE_WEIGHT, START_WEIGHT, SHARPNESS = 6, 0.4, 0.05, 3.3
-LUNG_GAIN = 2.0
+LUNG_GAIN = 2.0  # a voxel that is half lung lies inside the wall
 MARGIN_MM = 21.0  # round the start, for the wall to move and fade in
-FREE_BLUR_MM = np.array([16.0, 1.0, 1.0])
-PIN_GAIN, PIN_MM = 5.0, np.array([10.0, 8, 8])
+VIEW_MM = 8.0  # how finely the edge of the moving scan's view is followed
 
 
 class Anatomical(NamedTuple):
@@ -64,7 +65,7 @@ def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Fie
         mapped = world_points(sparse, problem.device) + field.on(sparse).vectors.movedim(0, -1)
         return problem.moving.sees(mapped.reshape(-1, 3)).view(sparse.shape)
 
-    sparse = coarsened(grid, 8.0)
+    sparse = coarsened(grid, VIEW_MM)
     both = blur((seen(wall) & seen(organs)).float(), sparse, 0.0, grid)
     evidence = blur((mismatch(wall) - mismatch(organs)).mul_(both), grid, EVIDENCE_BLUR_MM, grid)
     pull = EVIDENCE_WEIGHT * evidence + START_WEIGHT * (start.cage - 0.5) - 0.5

@@ -1,0 +1,55 @@
+"""Run levels of the refinement, one after another."""
+
+from torch import Tensor
+
+from lipreg.fields.filters import blur, coarsened, resize
+from lipreg.registration.default.comparisons import Layer, in_lungs
+from lipreg.registration.default.refinement import Field, Level, refine
+from lipreg.registration.problem import Problem
+
+# A blur of less than this share of a voxel shows the voxels, and not the anatomy.
+LEAST_BLUR_VOXELS = 0.4
+ANCHOR = 0.03  # the stiffness that holds a node, about twice what the images give one
+
+
+class Refiner:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.losses: list[list[float]] = []
+
+    def lungs(self, field: Field, levels: list[Level]) -> Field:
+        for level in map(self._for_voxels, levels):
+            start = field.on(coarsened(self.problem.lattice(), level.spacing_mm))
+            field, losses = refine(in_lungs(self.problem, level), start, level)
+            self.losses.append(losses)
+        return field
+
+    def layer(
+        self, layer: Layer, field: Field, levels: list[Level], held: Tensor | None = None
+    ) -> Field:
+        """`held` is a soft mask on the body's grid, of where the field is known already."""
+        body = self.problem.bodies[0].grid
+        for level in map(self._for_voxels, levels):
+            start = field.on(coarsened(layer.grid, level.spacing_mm))
+            anchor = None
+            if held is not None:
+                sparse = coarsened(body, level.spacing_mm)
+                anchor = ANCHOR * resize(
+                    blur(held, body, level.spacing_mm / 3, sparse)[None], sparse, start.grid
+                )[0].clamp_(min=0)
+            field, losses = refine(layer.compare(start, level), start, level, anchor)
+            self.losses.append(losses)
+        return field
+
+    def _for_voxels(self, level: Level) -> Level:
+        """Coarse voxels hold less detail, and fewer facts to set against bending."""
+        blur_mm = max(level.blur_mm, round(LEAST_BLUR_VOXELS * self.problem.voxel_mm, 1))
+        factor = blur_mm / level.blur_mm
+        if self.problem.is_whole:
+            # The organs have steadied the lungs' edge. Such voxels show no vessels there.
+            return level._replace(
+                blur_mm=blur_mm,
+                rigidity=level.rigidity * factor,
+                rim=min(level.rim + factor - 1, 1),
+            )
+        return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * factor**2)
