@@ -19,7 +19,7 @@ from benchmarks.timing import command, seconds
 from lipreg.fields.resample import resample
 from lipreg.geometry import Volume
 from lipreg.io.images import write_volume
-from lipreg.registration.default import stages
+from lipreg.registration.default import networks
 from lipreg.registration.default.bending import Bending
 from lipreg.registration.lungs import find_lungs
 
@@ -47,7 +47,7 @@ def loops(folder: Path, device: str) -> None:
     print(f"a large float32 product: {peak / 1e9:.0f} GFLOP/s")
     (fixed, moving), _, _ = PairFolder(folder.name, folder).read()
     run = partial(lipreg.register, fixed, moving, device=device)
-    for name, owner, attribute in (("networks", stages, "train"), ("solver", Bending, "step")):
+    for name, owner, attribute in (("networks", networks, "train"), ("solver", Bending, "step")):
         operations, _ = _spent(run, owner, attribute, counting=True)
         _, elapsed = _spent(run, owner, attribute, counting=False)
         rate = operations / elapsed

@@ -10,6 +10,8 @@ Box = tuple[slice, ...]
 
 # Array axes that run towards the head, the back and the patient's left.
 AXIAL = np.eye(3)[:, ::-1]
+# Cells of a lattice that are shorter than this are halves of the cells that were fitted.
+HALVED_BELOW_MM = 2.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,13 @@ class Grid:
     def cell_centres(self) -> "Grid":
         """The grid of the middles of the cells that have these voxels for corners."""
         return self.subgrid((0.5,) * 3, 1, np.array(self.shape) - 1)
+
+    def box_round(self, other: "Grid", margin: int) -> Box:
+        """The slices that hold another grid and `margin` more voxels, and always at least two."""
+        reach, shape = self.to_index(other.corners()).round(3), np.array(self.shape)
+        starts = (np.floor(reach.min(0)) - margin).clip(0, shape - 2).astype(int)
+        stops = (np.ceil(reach.max(0)) + margin + 1).clip(starts + 2, shape).astype(int)
+        return tuple(map(slice, starts.tolist(), stops.tolist()))
 
     def box_of(self, coarse: "Grid") -> Box:
         """The slices that take every voxel of a grid with the same corners and fewer voxels."""

@@ -14,7 +14,7 @@ from lipreg.api.result import Result
 from lipreg.errors import InputError, LipregError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.resample import resample
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid, Volume, voxels_in
 from lipreg.io.converters import as_flow_field, as_sitk_transform, ddf_of, field_of
 from lipreg.io.extras import require
 from lipreg.io.fields import read_field
@@ -45,6 +45,7 @@ __all__ = [
 
 # In a ddf's metadata: the LPS affine from the fixed grid to the grid that its vectors point into.
 PLACEMENT = "lipreg_placement"
+WINDOW_MM = 4.0  # between the points by which the fitted region is followed
 
 
 class Register(Transform):
@@ -101,7 +102,7 @@ class Registerd(MapTransform):
     """Add the warped moving image and its ddf to a sample. docs/monai.md has the details.
 
     Args:
-        fixed_mask_key, moving_mask_key: masks of the region to fit. By default lungs are found.
+        fixed_mask_key, moving_mask_key: masks, as `lipreg.register` takes them.
         warp_keys: further images in the moving image's space, each added as `warped_KEY`.
         label_keys: the same, for images that keep their values whatever they look like.
         summary_key: where to add the figures of the result's summary.
@@ -215,10 +216,14 @@ def _outputs(result: Result, fixed: MetaTensor, moving: MetaTensor) -> dict[str,
 
 def _window(result: Result) -> Grid:
     """The fixed grid, shifted and widened only as far as it takes to hold the moving region."""
-    grid, region = result.fixed_grid, result.fixed_mask
-    step = np.maximum(4 // grid.spacing, 1).astype(int)
-    voxels = np.argwhere(region.array[tuple(slice(None, None, n) for n in step)]) * step
-    reached = grid.to_index(result.to_moving(grid.to_world(voxels)))
+    grid, region = result.fixed_grid, result.body or result.fixed_mask
+    sparse = region.crop(
+        tuple(slice(None, None, n) for n in voxels_in(WINDOW_MM, region.grid.spacing))
+    )
+    step = voxels_in(WINDOW_MM, grid.spacing)
+    reached = grid.to_index(
+        result.deformation.forward(sparse.grid.to_world(np.argwhere(sparse.array)))
+    )
     last = np.array(grid.shape) - 1
     low, high = np.floor(reached.min(0) - step), np.ceil(reached.max(0) + step)
     # Nothing is gained past the moving image's own extent.

@@ -4,7 +4,7 @@ The anatomy is drawn at inhale, in LPS mm round the middle of the chest. The exh
 same drawing read through the motion, so neither image is interpolated from the other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -25,16 +25,28 @@ LANDMARKS = 300
 
 @dataclass(frozen=True, eq=False)
 class Breath:
-    """A smooth motion from exhale to inhale: the diaphragm drops and the chest rises."""
+    """A smooth motion from exhale to inhale: the diaphragm drops and the chest rises.
+
+    The chest wall's motion has the same rise, but does not follow the diaphragm.
+    """
 
     depth: float
     phases: tuple[float, ...]
+    is_wall: bool = False
 
     def displacement(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Coordinates:
         a, b, c = self.phases
         low = self.depth * 0.5 * (1 - np.tanh((z - 15) / 70))
         front = self.depth * 0.5 * (1 - np.tanh(y / 45))
         domes = np.exp(-(((np.abs(x) - 70) / 75) ** 2) - ((y - 15) / 130) ** 2)
+        if self.is_wall:
+            # The ribs follow the apex, where the cage narrows and nothing can slide.
+            domes = (
+                domes
+                * 0.5
+                * (1 + np.tanh((z - 50) / 25))
+                * (1 - np.exp(-(x**2 + (y - 60) ** 2) / 50**2))
+            )
         return (
             low * (4 * np.tanh(x / 80)) + self.depth * 1.5 * np.sin(z / 32 + a) * np.cos(y / 45),
             front * (-5 - 1.5 * np.sin(z / 38 + b) - 1.5 * np.sin(x / 42 + c)),
@@ -53,7 +65,10 @@ class Breath:
 
 @dataclass(frozen=True, eq=False)
 class Phantom:
-    """An inhale (fixed) and exhale (moving) CT in HU, their true lungs, and (N, 3) landmarks."""
+    """An inhale (fixed) and exhale (moving) CT in HU, their true lungs, and (N, 3) landmarks.
+
+    The landmarks lie on vessels. `bone_points` holds (fixed, moving) points in ribs and spine.
+    """
 
     fixed: Volume
     moving: Volume
@@ -61,17 +76,28 @@ class Phantom:
     moving_mask: Volume
     fixed_points: np.ndarray
     moving_points: np.ndarray
+    bone_points: tuple[np.ndarray, np.ndarray]
     breath: Breath
+    wall: Breath
+    thorax: "_Thorax"
 
     def to_fixed(self, points: ArrayLike) -> np.ndarray:
         """The exact motion: where (..., 3) points of the moving image lie in the fixed one."""
-        return self.breath.to_inhale(np.asarray(points, float))
+        organs, wall = (
+            part.to_inhale(np.asarray(points, float)) for part in (self.breath, self.wall)
+        )
+        return np.where(
+            self.thorax.organs(*np.moveaxis(organs, -1, 0))[..., None] < 0, organs, wall
+        )
 
 
-def breathing_phantom(*, spacing: ArrayLike = 2.5, motion: float = 1.0, seed: int = 0) -> Phantom:
+def breathing_phantom(
+    *, spacing: ArrayLike = 2.5, motion: float = 1.0, sliding: bool = True, seed: int = 0
+) -> Phantom:
     """Make a pair with `spacing` mm voxels (one number, or x, y, z). Each seed is another patient.
 
     `motion` scales the breath, from 0 to 3; at 1 the lungs move by about 10 mm on average.
+    They slide along the ribs, unless `sliding` is False and the ribs move with them.
     """
     steps = np.atleast_1d(np.asarray(spacing, float))[::-1]
     if steps.shape not in ((1,), (3,)) or not ((steps >= 0.5) & (steps <= 10)).all():
@@ -88,15 +114,17 @@ def breathing_phantom(*, spacing: ArrayLike = 2.5, motion: float = 1.0, seed: in
     thorax = _Thorax(*rng.uniform(0.92, 1.0, 2).tolist(), *rng.uniform(-8, 8, 4).tolist())
     breath = Breath(float(motion), tuple(rng.uniform(0, 2 * np.pi, 3).tolist()))
     vessels = _grow_vessels(thorax, rng)
-    fixed, fixed_mask = _scan(thorax, vessels, Breath(0.0, breath.phases), grid, rng)
-    moving, moving_mask = _scan(thorax, vessels, breath, grid, rng)
+    wall, still = replace(breath, is_wall=sliding), replace(breath, depth=0.0)
+    fixed, fixed_mask = _scan(thorax, vessels, (still, still), grid, rng)
+    moving, moving_mask = _scan(thorax, vessels, (breath, wall), grid, rng)
 
     forks = np.concatenate([ends for _, ends, _ in vessels[3:8]]).astype(float)
     forks = rng.permutation(forks[thorax.lungs(*forks.T) < -6])[:LANDMARKS]
     exhaled = breath.to_exhale(forks)
-    return Phantom(
-        fixed, moving, fixed_mask, moving_mask, breath.to_inhale(exhaled), exhaled, breath
-    )
+    cloud = rng.uniform((-150, -110, -110), (150, 110, 110), (40_000, 3))
+    bones = cloud[np.minimum(thorax.ribs(*cloud.T), thorax.spine(*cloud.T)) < -1][:LANDMARKS]
+    scans, points = (fixed, moving, fixed_mask, moving_mask), (breath.to_inhale(exhaled), exhaled)
+    return Phantom(*scans, *points, (bones, wall.to_exhale(bones)), breath, wall, thorax)
 
 
 def _ellipsoid(offsets: Coordinates, radii: tuple[float, ...]) -> np.ndarray:
@@ -130,6 +158,21 @@ class _Thorax:
         rise = np.maximum(z + 20, 0) / (140 + self.apex)
         side = np.abs(x) - 62 + 12 * rise
         return _ellipsoid((side, y - 4, 100 * rise * rise), (72 * self.width, 84 * self.depth, 100))
+
+    def ribs(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+        shell = np.abs(self.rib_cage(x, y, z) - 8) - 3
+        bars = np.maximum(shell, 4 * np.cos((z - 0.35 * y) / 4.2) + 1.5)
+        return np.maximum(bars, 28 - np.abs(x) - np.maximum(y - 60 * self.depth, 0))
+
+    def spine(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+        return np.maximum(_ellipsoid((x, y - 60 * self.depth), (18, 16)), 4 * np.cos(z / 4.2) - 3.2)
+
+    def organs(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+        """All that slides."""
+        return np.minimum(self.rib_cage(x, y, z) - 1, self.heart(x, y, z))
+
+    def liver(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+        return _ellipsoid((x + 62, y - 2, z + 112 - self.right_dome), (52, 62, 36))
 
     def heart(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
         return _ellipsoid((x - 16 - self.heart_shift + 0.2 * z, y + 32, z + 50), (58, 46, 68))
@@ -215,7 +258,11 @@ def _expansion(breath: Breath, where: Coordinates) -> np.ndarray:
 
 
 def _scan(
-    thorax: _Thorax, vessels: list[Generation], breath: Breath, grid: Grid, rng: np.random.Generator
+    thorax: _Thorax,
+    vessels: list[Generation],
+    motions: tuple[Breath, Breath],
+    grid: Grid,
+    rng: np.random.Generator,
 ) -> tuple[Volume, Volume]:
     """The CT and its true lungs, drawn in slabs that stay in the processor's cache."""
     z, y, x = (
@@ -224,40 +271,40 @@ def _scan(
             np.indices(grid.shape, sparse=True), grid.shape, grid.spacing, strict=True
         )
     )
-    blood = _blood_fraction(vessels, breath, grid)
+    blood = _blood_fraction(vessels, motions[0], grid)
     image, mask = np.empty(grid.shape, np.int16), np.empty(grid.shape, np.uint8)
     edge = float(grid.spacing.mean())
     for start in range(0, len(z), 8):
         slab = slice(start, start + 8)
-        hu, mask[slab] = _draw(thorax, breath, (x, y, z[slab]), blood[slab], edge)
+        hu, mask[slab] = _draw(thorax, motions, (x, y, z[slab]), blood[slab], edge)
         image[slab] = np.rint(hu + NOISE_HU * rng.standard_normal(hu.shape, np.float32))
     return Volume(image, grid), Volume(mask, grid)
 
 
 def _draw(
-    thorax: _Thorax, breath: Breath, where: Coordinates, blood: np.ndarray, edge: float
+    thorax: _Thorax,
+    motions: tuple[Breath, Breath],
+    where: Coordinates,
+    blood: np.ndarray,
+    edge: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """HU and lung mask at `where`. Organs blend into each other over `edge` mm."""
-    x, y, z = where
-    if breath.depth:
-        x, y, z = (w + u for w, u in zip(where, breath.displacement(*where), strict=True))
-    skin, cage = thorax.skin(x, y, z), thorax.rib_cage(x, y, z)
-    lungs, airways = thorax.lungs(x, y, z), thorax.airways(x, y, z)
-    parenchyma = AIR + (INHALED_LUNG - AIR) * _expansion(breath, where)
-
-    # Bones and couch keep their height, whatever the lungs do.
-    height, back = where[2], y - 60 * thorax.depth
-    spine = np.maximum(_ellipsoid((x, back), (18, 16)), 4 * np.cos(height / 4.2) - 3.2)
-    ribs = np.maximum(np.abs(cage - 8) - 3, 4 * np.cos((height - 0.35 * y) / 4.2) + 1.5)
+    inner, outer = (
+        tuple(map(np.add, where, part.displacement(*where))) if part.depth else where
+        for part in motions
+    )
+    skin, lungs, airways = thorax.skin(*outer), thorax.lungs(*inner), thorax.airways(*inner)
+    parenchyma = AIR + (INHALED_LUNG - AIR) * _expansion(motions[0], where)
     couch = where[1] - 110 * thorax.depth - 10 + (where[0] / 50) ** 2
     hu = np.full(blood.shape, AIR, np.float32)
     for distance, value in (
         (np.maximum(np.abs(couch - 3) - 2, np.abs(where[0]) - 150), 200.0),
         (skin, FAT),
         (skin + 9, MUSCLE - 25),
-        (thorax.heart(x, y, z) + 2, BLOOD + 60),
-        (np.maximum(ribs, 28 - np.abs(x) - np.maximum(back, 0)), BONE),
-        (spine, BONE - 200),
+        (thorax.heart(*inner) + 2, BLOOD + 60),
+        (thorax.liver(*inner), BLOOD + 30),
+        (thorax.ribs(*outer), BONE),
+        (thorax.spine(*outer), BONE - 200),
         (lungs, parenchyma + blood * (BLOOD - parenchyma)),
         (airways, AIR),
     ):

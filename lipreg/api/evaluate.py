@@ -7,7 +7,7 @@ import numpy as np
 
 from lipreg.api.result import Result, load
 from lipreg.errors import InputError
-from lipreg.fields.certificate import prove
+from lipreg.fields.certificate import Tissue, prove
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.metrics import dense_determinant, folded_voxels, landmark_errors, volume_change
 from lipreg.fields.resample import check_overlap, mask_on, resample
@@ -50,7 +50,7 @@ def evaluate(
         raise InputError("fixed and moving points must be given together")
     if (fixed_labels is None) != (moving_labels is None):
         raise InputError("fixed and moving labels must be given together")
-    deformation, grid, images = _open(transform)
+    deformation, grid, images, tissue = _open(transform)
     for side, image in (("fixed", fixed), ("moving", moving)):
         if image is not None:
             images[side] = read_volume(image, name=f"{side} image").grid
@@ -69,25 +69,28 @@ def evaluate(
             if "moving" in images:
                 check_overlap(labels[1].grid, images["moving"], "the moving label map", "moving")
             figures |= _label_figures(deformation, grid, *labels)
-        strain, fold_free = prove(deformation.lattice, within=grid)
+        gradient, fold_free = prove(deformation.lattice, within=grid)
         return figures | {
-            "max_strain": strain,
+            "max_strain": prove(deformation.lattice, tissue=tissue).max_strain
+            if tissue
+            else gradient,
+            "max_gradient": gradient,
             "fold_free": fold_free,
             "folded_voxels": 0 if fold_free else folded_voxels(deformation, grid),
             **volume_change(as_tensor(dense_determinant(deformation, grid).array), region),
         }
 
 
-def _open(transform: Any) -> tuple[Deformation, Grid, dict[str, Grid]]:
-    """The deformation, the grid on which it holds, and the images' grids if it knows them."""
+def _open(transform: Any) -> tuple[Deformation, Grid, dict[str, Grid], Tissue | None]:
+    """The deformation and the grid on which it holds. A result also knows its images and tissue."""
     is_path = isinstance(transform, str | os.PathLike)
     if is_path and not suffix_of(transform, (*nifti.SUFFIXES, *itk.FORMATS)):
         transform = load(transform)
     if isinstance(transform, Result):
         images = {"fixed": transform.fixed_grid, "moving": transform.moving_grid}
-        return transform.deformation, transform.fixed_grid, images
+        return transform.deformation, transform.fixed_grid, images, transform.tissue
     field = read_field(transform)
-    return Deformation(field), field.grid, {}
+    return Deformation(field), field.grid, {}, None
 
 
 def _landmark_figures(

@@ -8,11 +8,12 @@ import SimpleITK as sitk
 
 from lipreg.anatomy import function
 from lipreg.anatomy.hounsfield import NO_DATA_HU, hounsfield_offset
+from lipreg.anatomy.morphology import dilate
 from lipreg.api.result import Result, open_successful
 from lipreg.errors import InputError, check_choice
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.resample import resample
-from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.geometry import Grid, Volume, bounding_box, voxels_in
 from lipreg.io.atomic import staged_folder
 from lipreg.io.images import ImageLike, read_volume, source_files, to_sitk, write_volume
 from lipreg.io.paths import PathLike
@@ -20,6 +21,7 @@ from lipreg.io.tables import write_table
 from lipreg.registration.lungs import find_lungs
 
 MAX_REGIONS = 1000
+DIFFERENCE_MM = 2.0  # how far beyond the slip layer a central difference still feels it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,8 +76,11 @@ def maps(
     if (change[inside.array] <= 0).any():
         raise InputError("this field folds inside the regions, where volume change has no meaning")
     stretches = function.principal_stretches(result.deformation, inside.grid)
+    strains = [stretches[..., rank] - 1 for rank in range(3)]
+    slipping = dilate(result.slip_on(inside.grid), voxels_in(DIFFERENCE_MM, inside.grid.spacing))
+    change, *strains = function.beside_slip([change, *strains], inside, slipping)
     arrays = {"ventilation": _gain(change.clip(1e-6), inhale)}
-    arrays |= {f"strain_{rank + 1}": stretches[..., rank] - 1 for rank in range(3)}
+    arrays |= {f"strain_{rank}": strain for rank, strain in enumerate(strains, 1)}
     measured = inside.array
     if first is not None and second is not None:
         offsets = hounsfield_offset(first), hounsfield_offset(second)
@@ -128,7 +133,7 @@ def _regions(result: Result, labels: ImageLike | None, fixed: Volume | None) -> 
         if not regions.array.any():
             raise InputError("the label map is empty, or lies outside the fixed image")
         return regions
-    if result.summary.get("region") != "body":
+    if result.body or result.summary.get("region") != "body":
         return result.fixed_mask
     if fixed is None:
         raise InputError("this transform's mask is the body: give the images or a label map")

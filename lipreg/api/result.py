@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,9 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from lipreg.anatomy.kinds import default_fill, looks_like_labels
+from lipreg.api.reach import Reach
 from lipreg.errors import InputError, RegistrationError, check_choice
+from lipreg.fields.certificate import Tissue
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.inverse import Inverse, inverse_points
 from lipreg.fields.metrics import dense_determinant
@@ -35,11 +38,11 @@ class Result(Record):
 
     def to_moving(self, points: ArrayLike) -> np.ndarray:
         """Where (N, 3) points of the fixed image lie in the moving image."""
-        return self.deformation.forward(_as_points(points))
+        return self.deformation.forward(self._in_reach(points, "fixed"))
 
     def to_fixed(self, points: ArrayLike) -> np.ndarray:
         """Where (N, 3) points of the moving image lie in the fixed image."""
-        return inverse_points(self.deformation, _as_points(points))
+        return inverse_points(self.deformation, self._in_reach(points, "moving"))
 
     def grid_of(self, side: str) -> Grid:
         check_choice("space", side, OTHER_SIDE)
@@ -82,6 +85,8 @@ class Result(Record):
         check_overlap(grid, self.grid_of(to), "the reference image", to)
         check_overlap(image.grid, self.grid_of(OTHER_SIDE[to]), name, OTHER_SIDE[to])
         labels = looks_like_labels(image) if labels is None else labels
+        if reach := self._reaches.get(OTHER_SIDE[to]):
+            reach.check_image(image, name, labels=labels)
         if fill is None:
             fill = default_fill(image, labels)
         elif labels and image.array.dtype.kind in "ui":
@@ -107,18 +112,49 @@ class Result(Record):
         """det J on the fixed grid: the volume in the moving image of a unit of fixed tissue."""
         return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
 
+    def slip_layer(self) -> sitk.Image:
+        """1 on the fixed grid where the organs slide along the wall, with no budget."""
+        grid = self.fixed_grid
+        layer = self.slip_on(grid)
+        return to_sitk(Volume(layer.view(np.uint8), grid))
+
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""
-        masks = self.fixed_mask, self.moving_mask
+        masks, turn = (self.fixed_mask, self.moving_mask), self.tissue.turn if self.tissue else None
+        saved = SavedTransform(
+            self.deformation.lattice,
+            *masks,
+            self.summary,
+            self.losses,
+            self.body,
+            turn,
+            self.slip_cells,
+        )
         with staged_file(path, inputs=self.input_files) as stage:
-            write_transform(
-                stage, SavedTransform(self.deformation.lattice, *masks, self.summary, self.losses)
-            )
+            write_transform(stage, saved)
 
     def save_report(self, path: PathLike) -> None:
         """Write the report, one HTML file that opens offline."""
         with staged_file(path, inputs=self.input_files) as stage:
             stage.write_text(report_page(self), "utf-8", errors="replace")
+
+    def _in_reach(self, points: ArrayLike, side: str) -> np.ndarray:
+        array = _as_points(points)
+        if reach := self._reaches.get(side):
+            reach.check_points(array)
+        return array
+
+    @cached_property
+    def _reaches(self) -> dict[str, Reach]:
+        """For each side, if only the lungs were fitted."""
+        # Format version 1 does not say whether its masks were lungs, so it can only warn.
+        strict = "fitted" in self.summary
+        if self.summary.get("fitted", self.summary.get("region")) != "lungs":
+            return {}
+        return {
+            "fixed": Reach(self.fixed_mask, strict=strict),
+            "moving": Reach(self.moving_mask, strict=strict),
+        }
 
     def _repr_html_(self) -> str:
         return notebook_view(self)
@@ -131,7 +167,15 @@ def load(path: PathLike) -> Result:
     """Open a transform that `Result.save` wrote, or the output folder of `lipreg register`."""
     saved = read_transform(transform_file(path))
     masks = saved.fixed_mask, saved.moving_mask
-    return Result(Deformation(saved.lattice), *masks, saved.summary, saved.losses)
+    tissue = None if saved.turn is None else Tissue(saved.turn, saved.slip_layer)
+    return Result(
+        Deformation(saved.lattice),
+        *masks,
+        saved.summary,
+        saved.losses,
+        body=saved.body,
+        tissue=tissue,
+    )
 
 
 def transform_file(path: PathLike) -> PathLike:

@@ -6,7 +6,11 @@ from typing import Any
 _OPTIONS: dict[str, dict[str, Any]] = {
     "budget": {"type": float, "help": "the largest strain, in mm per mm (default: 2)"},
     "quality": {"help": "fast, default or best"},
-    "region": {"help": "lungs (default), or body for the whole thorax"},
+    "region": {"help": "auto (default): the whole body in a CT; lungs: them alone; or body"},
+    "sliding": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "let the organs slide along the ribs (default), or give one smooth field",
+    },
     "device": {"help": "auto (default), cpu or cuda"},
     "seed": {"type": int, "help": "default: 0"},
     "method": {"help": "lipreg (default), lipschitz-siren, lipschitz-ffn, siren or nodeo"},

@@ -12,7 +12,7 @@ _INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "movi
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("register", help="register a pair of lung CTs")
+    parser = commands.add_parser("register", help="register a pair of thoracic CTs")
     parser.add_argument(
         "fixed", help="the image whose grid the outputs get: a file or DICOM folder"
     )
@@ -99,6 +99,14 @@ def describe(summary: Mapping[str, Any]) -> str:
             else "{folding_ratio:.2%} of the mask folds"
         ),
     ]
+    if summary["fitted"] != "body":
+        lines.append("fitted       in the {fitted} only; do not use the field outside them")
+    else:
+        lines.append(
+            "other tissue {residual_hu_before:.0f} HU apart before, {residual_hu_after:.0f} after"
+        )
+    if summary.get("slip_layer_ml"):
+        lines.append("slip         up to {max_slip_mm:.0f} mm, in {slip_layer_ml:.0f} ml")
     if "tre" in summary:
         lines.append(
             "TRE          {tre_before:.2f} mm before, {tre:.2f} mm after "

@@ -100,7 +100,12 @@ def _describe(figures: dict[str, Any], region: str) -> str:
             f"Dice {label:<7} {figures['dice_before'][label]:.3f} before, {dice:.3f} after"
         )
     lines += [
-        "strain       {max_strain:.3f} at most",
+        "strain       {max_strain:.3f} at most"
+        + (
+            ", and {max_gradient:.3f} with slip and turn"
+            if figures["max_gradient"] != figures["max_strain"]
+            else ""
+        ),
         "det J        {det_j_min:.2f} to {det_j_max:.2f}; the SD of its log is {log_det_j_sd:.3f} "
         f"in the {region}",
         "folding      none, proven"

@@ -14,7 +14,7 @@ from lipreg.io.points import POINT_UNITS
 class Job(NamedTuple):
     """What all pairs of a run share."""
 
-    options: dict[str, Any]  # those that shape a result and differ from their defaults
+    options: dict[str, Any]  # the region, and the others that differ from their defaults
     device: str
     gpus: int  # to deal out among the workers of the local cluster
     dense: bool
@@ -48,6 +48,8 @@ def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
         for key, value in options.items()
         if key != "device" and value != parameters[key].default
     }
+    # Runs of release 0.2.0 fitted the lungs by default, and must not pass for whole bodies.
+    chosen["region"] = settings.region
     if "budget" in chosen:
         chosen["budget"] = float(settings.budget)
     any_gpu = local and choose_device(settings.device) == torch.device("cuda")

@@ -16,11 +16,7 @@ def boxed_determinant(
     deformation: Deformation, grid: Grid, device: torch.device = CPU
 ) -> tuple[Tensor, Box]:
     """det J in the box of `grid` that holds the lattice. Beyond, it repeats the nearest voxel."""
-    corners = grid.to_index(deformation.lattice.grid.corners()).round().astype(int)
-    box = tuple(
-        slice(max(low - 1, 0), min(high + 2, size))
-        for low, high, size in zip(corners.min(0), corners.max(0), grid.shape, strict=True)
-    )
+    box = grid.box_round(deformation.lattice.grid, 1)
     inner = grid.crop(box)
     result = empty(inner.shape, device)
     for rows in slabs(inner, device):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from lipreg.fields.cells import Cells
@@ -32,6 +33,10 @@ UNFOLDING_STEPS = 150  # a fold that outlasts them needs a wider layer
 LEAST_CHANGE = 1e-3  # the tails of a blur would only make the layer thicker
 # Two fits of the same motion differ by up to this, so a smaller jump is no slip.
 LEAST_SLIP_MM = 2.0
+# A smooth blend takes this share of the budget, or of the shear that is still proven not to fold.
+SHEAR_SHARE, STEEPEST_SHEAR = 0.75, 1.9
+# Most of it lies outside the wall, so that the lungs stay right. Its width changes slowly.
+OUTWARD_SHARE, SLIP_BLUR_MM = 0.9, 12.0
 
 
 class Joined(NamedTuple):
@@ -92,11 +97,36 @@ def slip_layer(joined: Joined, turn: np.ndarray, budget: float) -> Volume:
     """
     sliding = np.zeros(joined.lattice.grid.shape, bool)
     sliding.ravel()[joined.sliding] = True
-    for axis in range(3):
-        rows = sliding.swapaxes(0, axis)
-        sliding = (rows[1:] | rows[:-1]).swapaxes(0, axis)
-    layer = over_budget(joined.lattice, turn, budget, sliding)
+    layer = over_budget(joined.lattice, turn, budget, _either_end(sliding))
     return Volume(layer, joined.lattice.grid.cell_centres())
+
+
+def corners_of(cells: np.ndarray) -> np.ndarray:
+    """Which nodes of a lattice are corners of the marked cells."""
+    return _either_end(np.pad(cells, 1))
+
+
+def spread(inner: Volume, outer: Volume, depth: Volume, budget: float) -> Volume:
+    """`join` without a slip layer: a blend so wide that its shear stays near the `budget`."""
+    grid = inner.grid
+    inside = resize(as_tensor(depth.array)[None], depth.grid, grid)[0].numpy() > 0
+    signed = np.subtract(
+        *(distance_transform_edt(side, grid.spacing) for side in (inside, ~inside))
+    )
+    slip = blur(
+        as_tensor(np.linalg.norm(inner.array - outer.array, axis=-1)), grid, SLIP_BLUR_MM, grid
+    )
+    width = LAYER_MM + slip.numpy() / (SHEAR_SHARE * min(budget, STEEPEST_SHEAR))
+    share = (signed / width + OUTWARD_SHARE).clip(0, 1).astype(np.float32)[..., None]
+    return Volume(outer.array + share * (inner.array - outer.array), grid)
+
+
+def _either_end(marks: np.ndarray) -> np.ndarray:
+    """For each block of 2 × 2 × 2, whether any of it is marked."""
+    for axis in range(3):
+        rows = marks.swapaxes(0, axis)
+        marks = (rows[1:] | rows[:-1]).swapaxes(0, axis)
+    return marks
 
 
 def _widen(share: Tensor, cells: Cells, folded: Tensor, scale: int) -> Tensor:

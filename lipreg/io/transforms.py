@@ -9,36 +9,39 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from lipreg.errors import InputError
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import HALVED_BELOW_MM, Grid, Volume, halved_cells
 from lipreg.io.atomic import staged_file
 from lipreg.io.paths import PathLike, existing_path
 from lipreg.io.stored import MAX_VOXELS
 
 FORMAT = "lipreg-transform"
-VERSION = 1
-_VOLUMES = ("lattice", "fixed_mask", "moving_mask")
+VERSION = 2
+_MASKS = ("fixed_mask", "moving_mask", "body", "slip_layer")
 
 
 @dataclass(frozen=True, eq=False)
 class SavedTransform:
-    """The masks lie on the grids of the fixed and the moving image."""
+    """The first two masks lie on the images' grids. What may be None belongs to a whole body."""
 
     lattice: Volume
     fixed_mask: Volume
     moving_mask: Volume
     summary: Any  # as JSON holds it
     losses: list[list[float]]
+    body: Volume | None = None
+    turn: np.ndarray | None = None
+    slip_layer: Volume | None = None
 
 
 def write_transform(path: PathLike, saved: SavedTransform) -> None:
-    arrays = {"lattice": np.ascontiguousarray(saved.lattice.array)}
-    for name in _VOLUMES:
-        volume = getattr(saved, name)
-        arrays[f"{name}.affine"] = np.ascontiguousarray(volume.grid.affine, np.float64)
-        arrays[f"{name}.shape"] = np.array(volume.grid.shape, np.int64)
-        if name != "lattice":
+    arrays = _placed("lattice", saved.lattice.grid) | _lattice_arrays(saved.lattice)
+    for name in _MASKS:
+        if (mask := getattr(saved, name)) is not None:
             # Where the flattened mask switches on or off: far smaller than one bit a voxel.
-            arrays[name] = np.flatnonzero(np.diff(volume.array.ravel(), prepend=False)).astype("i4")
+            switches = np.flatnonzero(np.diff(mask.array.ravel(), prepend=False))
+            arrays |= {name: switches.astype("i4"), **_placed(name, mask.grid)}
+    if saved.turn is not None:
+        arrays["turn"] = np.ascontiguousarray(saved.turn)
     header = {"summary": json.dumps(saved.summary), "losses": json.dumps(saved.losses)}
     with staged_file(path) as stage:
         save_file(arrays, stage, {"format": FORMAT, "version": str(VERSION), **header})
@@ -51,28 +54,75 @@ def read_transform(path: PathLike) -> SavedTransform:
             header = file.metadata() or {}
             if header.get("format") != FORMAT:
                 raise InputError(f"{path} is not a lipreg transform")
-            if header["version"] != str(VERSION):
+            if not 1 <= int(header["version"]) <= VERSION:
                 raise InputError(
                     f"{path} has format version {header['version']}, and this release reads up to "
                     f"{VERSION}: upgrade lipreg"
                 )
-            lattice, fixed, moving = (_volume(file, name) for name in _VOLUMES)
-        summary, losses = json.loads(header["summary"]), json.loads(header["losses"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("it holds values that are not finite")
+        lattice = _lattice(arrays)
+        body, layer = (_mask(arrays, name) if name in arrays else None for name in _MASKS[2:])
+        if layer and not layer.oriented(lattice.grid.direction).grid.matches(
+            lattice.grid.cell_centres()
+        ):
+            raise ValueError("its slip layer does not lie on its lattice")
+        return SavedTransform(
+            lattice,
+            _mask(arrays, "fixed_mask"),
+            _mask(arrays, "moving_mask"),
+            json.loads(header["summary"]),
+            json.loads(header["losses"]),
+            body,
+            arrays["turn"].reshape(3, 3) if "turn" in arrays else None,
+            layer,
+        )
     except InputError:
         raise
-    except (SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+    except (SafetensorError, OSError, LookupError, ValueError, TypeError) as error:
         raise InputError(f"{path} is not a lipreg transform, or is damaged: {error}") from None
-    return SavedTransform(lattice, fixed, moving, summary, losses)
 
 
-def _volume(file: Any, name: str) -> Volume:
-    array, affine, shape = (file.get_tensor(name + part) for part in ("", ".affine", ".shape"))
-    voxels = np.prod(shape.reshape(3), dtype=float)
-    usable = np.isfinite(affine).all() and np.linalg.det(affine.reshape(4, 4))
-    if not (usable and shape.min() > 1 and voxels <= MAX_VOXELS and np.isfinite(array).all()):
-        raise ValueError(f"its {name} is not valid")
-    grid = Grid(tuple(shape.tolist()), affine)
-    if name == "lattice":
-        return Volume(array.reshape(*grid.shape, 3), grid)
-    runs = np.diff(array, prepend=0, append=int(voxels))
+def _placed(name: str, grid: Grid) -> dict[str, np.ndarray]:
+    return {
+        f"{name}.affine": np.ascontiguousarray(grid.affine, np.float64),
+        f"{name}.shape": np.array(grid.shape, np.int64),
+    }
+
+
+def _lattice_arrays(lattice: Volume) -> dict[str, np.ndarray]:
+    """Every node, or, if that is briefer, every second and those that are not midway between."""
+    grid, vectors = lattice.grid, np.moveaxis(lattice.array, -1, 0)
+    halvable = (np.array(grid.shape) % 2 == 1) & (grid.spacing < HALVED_BELOW_MM)
+    coarse = vectors[(slice(None), *(slice(None, None, 1 + half) for half in halvable))]
+    others = (halved_cells(coarse, grid.shape) != vectors).any(0)
+    if not halvable.any() or 2 * np.count_nonzero(others) > others.size:
+        return {"lattice": np.ascontiguousarray(lattice.array)}
+    return {
+        "lattice": np.ascontiguousarray(np.moveaxis(coarse, 0, -1)),
+        "lattice.nodes": np.flatnonzero(others).astype("i4"),
+        "lattice.values": np.ascontiguousarray(lattice.array[others]),
+    }
+
+
+def _lattice(arrays: dict[str, np.ndarray]) -> Volume:
+    grid = _grid(arrays, "lattice")
+    if "lattice.nodes" not in arrays:
+        return Volume(arrays["lattice"].reshape(*grid.shape, 3), grid)
+    vectors = halved_cells(np.moveaxis(arrays["lattice"], -1, 0), grid.shape).reshape(3, -1)
+    vectors[:, arrays["lattice.nodes"]] = arrays["lattice.values"].T
+    return Volume(np.moveaxis(vectors.reshape(3, *grid.shape), 0, -1), grid)
+
+
+def _mask(arrays: dict[str, np.ndarray], name: str) -> Volume:
+    grid = _grid(arrays, name)
+    runs = np.diff(arrays[name], prepend=0, append=np.prod(grid.shape))
     return Volume(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(grid.shape), grid)
+
+
+def _grid(arrays: dict[str, np.ndarray], name: str) -> Grid:
+    affine, shape = arrays[f"{name}.affine"].reshape(4, 4), arrays[f"{name}.shape"].reshape(3)
+    if not (np.linalg.det(affine) and shape.min() > 1 and shape.prod(dtype=float) <= MAX_VOXELS):
+        raise ValueError(f"its {name} is not valid")
+    return Grid(tuple(shape.tolist()), affine)

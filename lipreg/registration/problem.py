@@ -9,15 +9,14 @@ from torch import Tensor
 
 from lipreg.fields.deformation import Deformation, lattice_grid
 from lipreg.fields.sampling import chunk_size, world_points
-from lipreg.geometry import Grid, Volume, voxels_in
+from lipreg.geometry import HALVED_BELOW_MM, Grid, Volume, voxels_in
 from lipreg.registration.body import Body
 from lipreg.registration.scan import Scan
 
 # Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
 UNIT_MM = 100.0
 LATTICE_MM = 4.0  # finer than any level of the fit, so that tabulating loses little
-# The slip layer needs about three cells. Where they are short, the others are twice as long.
-JOINED_MM, HALVED_BELOW_MM = 2.0, 2.7
+JOINED_MM = 2.0  # the slip layer needs about three cells
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class Wall:
 
     field: Volume
     depth: Volume
+    sliding: bool  # or else the two fields are to become one smooth field
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import numpy as np
 
 from lipreg.fields.certificate import Tissue
 from lipreg.fields.deformation import Deformation
+from lipreg.fields.resample import resample
+from lipreg.fields.slip import corners_of
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.summary import Summary
 
@@ -38,3 +40,15 @@ class Record:
     @property
     def moving_grid(self) -> Grid:
         return self.moving_mask.grid
+
+    @property
+    def slip_cells(self) -> Volume | None:
+        return self.tissue.slip_layer if self.tissue else None
+
+    def slip_on(self, grid: Grid) -> np.ndarray:
+        """Whether each voxel of `grid` touches a cell of the slip layer."""
+        if self.slip_cells is None:
+            return np.zeros(grid.shape, bool)
+        lattice = self.deformation.lattice.grid
+        cells = self.slip_cells.oriented(lattice.direction).array
+        return resample(Volume(corners_of(cells), lattice), grid, labels=True, fill=None).array

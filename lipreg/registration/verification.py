@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from lipreg.fields.certificate import Tissue, prove, rounding_strain
 from lipreg.fields.deformation import Deformation
@@ -11,12 +10,13 @@ from lipreg.fields.filters import resize
 from lipreg.fields.repair import hold
 from lipreg.fields.rigid import overall_turn, turned
 from lipreg.fields.sampling import as_tensor, world_points
-from lipreg.fields.slip import Joined, join, slip_layer
+from lipreg.fields.slip import Joined, join, slip_layer, spread
 from lipreg.geometry import Volume
 from lipreg.registration.problem import Fit, Problem
 
 # A field is fitted inside its mask, so the budget is taken from outside it first.
 MASK_WEIGHT = 30.0
+TURN_STEP = 23  # so few of the nodes give the turn, and a prime falls in no rows
 
 
 class Verified(NamedTuple):
@@ -61,36 +61,36 @@ def _held_in_mask(problem: Problem, fitted: Volume) -> _Held:
 
 def _held_body(problem: Problem, fit: Fit) -> _Held:
     """Each layer is held by itself, without the patient's turn. Then the two are joined."""
-    body, (grid, fine) = problem.bodies[0], problem.body_lattices()
+    body, (grid, fine), wall = problem.bodies[0], problem.body_lattices(), fit.wall
     inside, lungs = (
-        resize(torch.stack([body.inside, body.lungs]), body.grid, grid).cpu().numpy() > 0.5
+        resize(part[None], body.grid, grid)[0].cpu().numpy() > 0.5
+        for part in (body.inside, body.lungs)
     )
-    frame = fit.wall.field if fit.wall else fit.lattice
     organs = (
-        resize(as_tensor(fit.wall.depth.array)[None], fit.wall.depth.grid, grid)[0].numpy() > 0
-        if fit.wall
+        resize(as_tensor(wall.depth.array)[None], wall.depth.grid, grid)[0].numpy() > 0
+        if wall
         else lungs
     )
-    turn = overall_turn(
-        frame, grid.to_world(np.argwhere(inside if not fit.wall else inside > organs)[::50])
-    )
+    points = grid.to_world(np.argwhere(inside > organs if wall else inside)[::TURN_STEP])
+    turn = overall_turn(wall.field if wall else fit.lattice, points)
 
-    def held(fitted: Volume, weights: np.ndarray) -> Volume:
-        upright = turned(fitted, turn.T)
-        lattice = hold(
-            upright, 1 + MASK_WEIGHT * weights, problem.budget, _voxel_mm(problem), problem.device
-        )
+    def held(fitted: Volume, mask: np.ndarray) -> Volume:
+        upright, weights = turned(fitted, turn.T), 1 + MASK_WEIGHT * mask
+        lattice = hold(upright, weights, problem.budget, _voxel_mm(problem), problem.device)
         return fitted if lattice is upright else turned(lattice, turn)
 
-    inner = held(fit.lattice, organs)
-    if not fit.wall:
-        return _Held(inner, inner is not fit.lattice, Tissue(turn, None))
-    outer = held(fit.wall.field, inside > organs)
-    joined = join(inner, outer, fit.wall.depth, fine, _voxel_mm(problem))
+    if not (wall and wall.sliding):
+        smooth = (
+            spread(fit.lattice, wall.field, wall.depth, problem.budget) if wall else fit.lattice
+        )
+        lattice = held(smooth, lungs)
+        return _Held(lattice, lattice is not smooth, Tissue(turn, None))
+    inner, outer = held(fit.lattice, organs), held(wall.field, inside > organs)
+    joined = join(inner, outer, wall.depth, fine, _voxel_mm(problem))
     limit = problem.budget - rounding_strain(joined.lattice, _voxel_mm(problem))
-    layer = slip_layer(joined, turn, limit)
-    limited = inner is not fit.lattice or outer is not fit.wall.field
-    return _Held(joined.lattice, limited, Tissue(turn, layer), _largest_slip(problem, joined))
+    tissue = Tissue(turn, slip_layer(joined, turn, limit))
+    limited = inner is not fit.lattice or outer is not wall.field
+    return _Held(joined.lattice, limited, tissue, _largest_slip(problem, joined))
 
 
 def _largest_slip(problem: Problem, joined: Joined) -> float:

@@ -13,7 +13,7 @@ from lipreg.registration.summary import doubts
 from lipreg.registration.verdict import MIN_SIMILARITY
 from lipreg.report.charts import chart
 from lipreg.report.page import render
-from lipreg.report.views import GRID_MM, WINDOW_HU, Scene, View
+from lipreg.report.views import GRID_MM, SOFT_WINDOW_HU, WINDOW_HU, Scene, View
 
 _NOT_DICOM = (*nifti.SUFFIXES, *itk.FORMATS, ".raw", ".zraw", ".raw.gz")
 _NOT_DICOM += (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json")
@@ -42,6 +42,7 @@ def report_page(result: Record) -> str:
         litres=lambda mask: np.count_nonzero(mask.array) * mask.grid.voxel_volume / 1e6,
         grid_mm=GRID_MM,
         window_hu=WINDOW_HU,
+        soft_window_hu=SOFT_WINDOW_HU,
         needed=MIN_SIMILARITY,
     )
 
@@ -59,8 +60,10 @@ def verdict(result: Record) -> Banner:
     if found := doubts(summary):
         return Banner("warning", f"Registered, but {found[0].sign}", found[0].advice)
     folds = "is proven never to fold" if summary["fold_free"] else "folds at no voxel"
-    text = f"The images agree inside the mask, and the field {folds}."
-    return Banner("ok", "Registered", text)
+    if result.body:
+        return Banner("ok", "Registered", f"The whole body was fitted, and the field {folds}.")
+    text = f"The images agree inside the mask, and the field {folds}. Do not use it outside."
+    return Banner("ok", "Registered inside the mask only", text)
 
 
 def shown_names(files: Sequence[Path]) -> list[str] | None:

@@ -64,8 +64,8 @@ def scattered(mask: Volume) -> np.ndarray:
     return sparse.grid.to_world(found[np.random.default_rng(0).permutation(len(found))[:SAMPLES]])
 
 
-def planes_through(points: np.ndarray) -> list[Plane]:
-    """The plane of each view that meets the most `points`. All have one scale."""
+def planes_through(points: np.ndarray, aims: np.ndarray) -> list[Plane]:
+    """The plane of each view that holds the `points` and meets the most `aims`, at one scale."""
     low, high = points.min(0) - MARGIN_MM, points.max(0) + MARGIN_MM
     pixel_mm = float((high - low).max()) / PIXELS
     planes = []
@@ -74,7 +74,7 @@ def planes_through(points: np.ndarray) -> list[Plane]:
         shape = BLOCK * np.ceil(np.abs(axes) @ (high - low) / (BLOCK * pixel_mm)).astype(int)
         normal = np.abs(axes).sum(0).argmin()
         centre = (low + high) / 2
-        centre[normal] = _fullest(points[:, normal])
+        centre[normal] = _fullest(aims[:, normal])
         corner = centre - (shape * pixel_mm / 2) @ axes
         planes.append(Plane(name, axes, corner, tuple(shape.tolist()), pixel_mm))
     return planes

@@ -16,7 +16,7 @@ from lipreg.report.charts import coordinates, ticks
 from lipreg.report.pictures import Scale, blend, data_url, grey
 from lipreg.report.planes import BLOCK, Plane, moved, planes_through, sample, scattered
 
-WINDOW_HU = (-1000.0, 300.0)
+WINDOW_HU, SOFT_WINDOW_HU = (-1000.0, 300.0), (-160.0, 240.0)
 GRID_MM = 15.0
 # The colour scales hold this percentage of the mask.
 COVERED = 99.5
@@ -29,13 +29,14 @@ class Scene:
     def __init__(self, result: Record) -> None:
         self.result = result
         self.images = result.fixed or result.fixed_mask, result.moving or result.moving_mask
-        inside = scattered(result.fixed_mask)
-        self.planes = planes_through(inside)
+        self.fitted = result.body or result.fixed_mask
+        inside = scattered(self.fitted)
+        self.planes = planes_through(inside, scattered(result.fixed_mask))
         displacements = moved(result.deformation, inside) - inside
         self.shift = displacements.mean(0)
         self.distance = np.linalg.norm(displacements, axis=1).mean()
 
-        offsets = [hounsfield_offset(image) for image in self.images]
+        self._offsets = offsets = [hounsfield_offset(image) for image in self.images]
         self.is_ct = None not in offsets
         self.windows = [
             (WINDOW_HU[0] + offset, WINDOW_HU[1] + offset)
@@ -46,6 +47,8 @@ class Scene:
             )
         ]
 
+        if result.slip_cells:
+            inside = inside[~(sample(result.slip_cells, inside) > 0)]
         det, strains = self.derivatives(inside)
         self.det_range = np.percentile(det, (1, 50, 99))
         self.strain_range = np.percentile(strains, (50, 99))
@@ -61,12 +64,20 @@ class Scene:
         flat = as_tensor(points.reshape(-1, 3), dtype=np.float64)
         gradients = gradients_at(self.result.deformation.displacement, flat, self.result.fixed_grid)
         # Where a fit has diverged, it shows as a fold.
-        det, strains = (f(gradients).nan_to_num(0).numpy() for f in (determinant, strain))
+        det = determinant(gradients).nan_to_num(0).numpy()
+        if self.result.tissue:
+            gradients -= as_tensor(self.result.tissue.turn.T - np.eye(3), dtype=np.float64)[
+                ..., None
+            ]
+        strains = strain(gradients).nan_to_num(0).numpy()
         return det.reshape(points.shape[:-1]), strains.reshape(points.shape[:-1])
 
-    def light(self, side: int, points: np.ndarray) -> np.ndarray:
-        """The brightness of the fixed (0) or the moving (1) image."""
-        return pictures.brightness(sample(self.images[side], points), self.windows[side])
+    def light(self, side: int, points: np.ndarray, *, soft: bool = False) -> np.ndarray:
+        """The brightness of the fixed (0) or the moving (1) image, or of its `soft` tissue."""
+        values = sample(self.images[side], points)
+        if soft:
+            return pictures.brightness(values - (self._offsets[side] or 0), SOFT_WINDOW_HU)
+        return pictures.brightness(values, self.windows[side])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +92,15 @@ class View:
 
     def after(self) -> str:
         return self._overlay(moved(self.scene.result.deformation, self.plane.points))
+
+    def before_soft(self) -> str:
+        return self._overlay(self.plane.points, soft=True)
+
+    def after_soft(self) -> str:
+        return self._overlay(moved(self.scene.result.deformation, self.plane.points), soft=True)
+
+    def slip(self) -> str:
+        return data_url(blend(grey(self._fixed), pictures.SLIP, 0.6 * self._slipping))
 
     def det(self) -> str:
         det, scale = self._derivatives[0], self.scene.det_scale
@@ -127,7 +147,14 @@ class View:
 
     @cached_property
     def _cover(self) -> np.ndarray:
-        return (4 * self._inside - 1.5).clip(0, 1)
+        return (4 * self._soft(self.scene.fitted, self.plane.points) - 1.5).clip(0, 1)
+
+    @cached_property
+    def _slipping(self) -> np.ndarray:
+        """The slip layer, and as much round it as a derivative feels it in."""
+        if (cells := self.scene.result.slip_cells) is None:
+            return np.zeros(self.plane.shape, np.float32)
+        return (3 * self._soft(cells, self.plane.points) - 0.5).clip(0, 1)
 
     @cached_property
     def _derivatives(self) -> tuple[np.ndarray, np.ndarray]:
@@ -138,13 +165,21 @@ class View:
         sigma = max(0.4 * mask.grid.spacing.min() / self.plane.pixel_mm, 0.8)
         return gaussian_filter(np.fmax(sample(mask, points), 0), sigma)
 
-    def _overlay(self, moving_points: np.ndarray) -> str:
-        picture = pictures.overlay(self._fixed, self.scene.light(1, moving_points))
+    def _overlay(self, moving_points: np.ndarray, *, soft: bool = False) -> str:
+        fixed = self.scene.light(0, self.plane.points, soft=True) if soft else self._fixed
+        moving = self.scene.light(1, moving_points, soft=soft)
+        picture = pictures.overlay(
+            fixed, moving * self.scene.result.fixed_grid.contains(self.plane.points)
+        )
+        if self.scene.result.body:
+            return data_url(picture)
         return data_url(picture * (0.55 + 0.45 * self._cover[..., None]))
 
     def _map(self, scale: Scale, shares: np.ndarray) -> np.ndarray:
         colours = scale.paint(pictures.enlarged(shares, self.plane.shape))
-        return blend(grey(0.5 * self._fixed), colours, self._cover)
+        return blend(
+            blend(grey(0.5 * self._fixed), colours, self._cover), pictures.SLIP, self._slipping
+        )
 
 
 def _marked(light: np.ndarray, mask: np.ndarray) -> str:

@@ -13,7 +13,7 @@ from lipreg.registration.body import SPACING_MM, Body
 from lipreg.registration.default.comparisons import Layer
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
-from lipreg.registration.default.wall import anatomical_wall, corrected_wall
+from lipreg.registration.default.wall import anatomical_wall, corrected_wall, without_seam
 from lipreg.registration.problem import Problem, Wall
 
 # Contrast well below these parts of the range from air to blood is noise. Vessels are faint.
@@ -42,7 +42,7 @@ def fit_layers(
     """The field inside the rib cage, and the wall. With no wall, the field is the whole body's."""
     problem = refiner.problem
     body, lattice = problem.bodies[0], problem.body_lattices()[0]
-    anatomy = anatomical_wall(body) if sliding else None
+    anatomy = anatomical_wall(body)
     cage = anatomy.cage if anatomy else body.with_skin
     organs = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, levels.cage)
     lungs = refiner.lungs(organs, lung_levels)
@@ -50,16 +50,19 @@ def fit_layers(
     near_lungs = (HANDOVER_GAIN * blur(body.lungs, body.grid, HANDOVER_MM, body.grid)).clamp_(max=1)
     organs = _mixed(organs, lungs, near_lungs, body.grid, sparse)
 
-    wall = None
-    if anatomy:
-        outer = _fit_wall(refiner, body.with_skin * (1 - cage), lungs, levels)
-        depth = corrected_wall(problem, anatomy, organs, outer)
-        wall = Wall(outer.on(lattice).volume(), depth)
-        cage = resize(as_tensor(depth.array, problem.device)[None], depth.grid, body.grid)[0]
-        cage = ((cage - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1)
-    rest = Layer(problem, cage * (1 - near_lungs), TISSUE_FLOOR)
-    organs = refiner.layer(rest, organs, levels.organs, held=body.lungs)
-    return _mixed(organs, lungs, near_lungs, body.grid, lattice).volume(), wall
+    def finished(inside: Tensor) -> Field:
+        rest = Layer(problem, inside * (1 - near_lungs), TISSUE_FLOOR)
+        field = refiner.layer(rest, organs, levels.organs, held=body.lungs)
+        return _mixed(field, lungs, near_lungs, body.grid, lattice)
+
+    if not anatomy:
+        return finished(cage).volume(), None
+    wall = _fit_wall(refiner, body.with_skin * (1 - cage), lungs, levels)
+    depth = corrected_wall(problem, anatomy, organs, wall)
+    mm = resize(as_tensor(depth.array, problem.device)[None], depth.grid, body.grid)[0]
+    inner = finished(((mm - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1))
+    inner, outer = without_seam(inner, wall.on(lattice), depth)
+    return inner.volume(), Wall(outer.volume(), depth, sliding)
 
 
 def _fit_wall(refiner: Refiner, wall: Tensor, lungs: Field, levels: LayerLevels) -> Field:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.cage import find_cage
-from lipreg.fields.filters import blur, coarsened
+from lipreg.fields.filters import blur, coarsened, resize
 from lipreg.fields.sampling import as_tensor, world_points
 from lipreg.geometry import Volume
 from lipreg.registration.body import Body
@@ -25,6 +25,11 @@ PIN_MM, PIN_GAIN, FREE_BLUR_MM = 8.0, 5.0, np.array([16.0, 1.0, 1.0])
 ROUNDS, EVIDENCE_WEIGHT, START_WEIGHT, SHARPNESS = 6, 0.4, 0.05, 3.3
 LUNG_GAIN = 2.0  # a voxel that is half lung lies inside the wall
 MARGIN_MM = 21.0  # round the start, for the wall to move and fade in
+# A jump up to the first is the two fits' error, and is closed. From the second on, all of it stays.
+STICKS_TO_MM, SLIDES_FROM_MM = 1.0, 2.5
+# The jump is taken in this band round the wall, and fades by this blur. The gain makes it whole.
+SEAM_BAND_MM, SEAM_BLUR_MM, SEAM_GAIN = 3.0, 6.0, 2.8
+ORGANS_SHARE = 0.25  # of the closing; vessels place the lungs better than muscle places the wall
 VIEW_MM = 8.0  # how finely the edge of the moving scan's view is followed
 
 
@@ -81,6 +86,23 @@ def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Fie
         share = smoothed(_sharpened(share.add_(pull)).minimum(most).maximum(least))
     depth = float(WALL_BLUR_MM[1]) * torch.special.ndtri(share.clamp_(1e-3, 1 - 1e-3))
     return Volume(depth.cpu().numpy(), grid)
+
+
+def without_seam(organs: Field, wall: Field, depth: Volume) -> tuple[Field, Field]:
+    """Two fields on one grid, drawn together where they differ too little to be sliding."""
+    grid = organs.grid
+    mm = resize(as_tensor(depth.array, organs.vectors.device)[None], depth.grid, grid)
+    band = mm.div_(SEAM_BAND_MM).square_().neg_().exp_()
+    sums = torch.cat([band, band * (organs.vectors - wall.vectors)])
+    total, *parts = (blur(part, grid, SEAM_BLUR_MM, grid) for part in sums)
+    jump = torch.stack(parts).div_(total.clamp(min=1e-3))
+    closed = (
+        (SLIDES_FROM_MM - jump.square().sum(0).sqrt()) / (SLIDES_FROM_MM - STICKS_TO_MM)
+    ).clamp_(0, 1)
+    jump.mul_(closed.mul_(total.mul_(SEAM_GAIN).clamp_(max=1)))
+    return Field(organs.vectors - ORGANS_SHARE * jump, grid), Field(
+        wall.vectors + (1 - ORGANS_SHARE) * jump, grid
+    )
 
 
 def _sharpened(excess: Tensor) -> Tensor:
