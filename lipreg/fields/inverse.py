@@ -8,7 +8,7 @@ from lipreg.errors import RegistrationError
 from lipreg.fields.cells import Cells
 from lipreg.fields.certificate import unproven
 from lipreg.fields.deformation import Deformation, Motion, lattice_grid
-from lipreg.fields.jacobians import differences, dot
+from lipreg.fields.jacobians import cross, differences, dot
 from lipreg.fields.repair import unfold
 from lipreg.fields.sampling import CPU, as_tensor, chunk_size, world_points
 from lipreg.geometry import Grid, Volume
@@ -16,11 +16,12 @@ from lipreg.nn import full_precision
 
 # An inverse that misses its target by more than this has not converged.
 LIMIT_MM = 0.01
-# The misses that are aimed at. Squeezed tissue magnifies one by up to 20 on the way back.
-POINT_MISS_MM, VOXEL_MISS_MM = 1e-4, 2e-3
-MAX_STEPS = 100
-# A point whose step has been halved to this sits on a kink, and steps off it whatever the gain.
-SHORTEST_STEP = 0.05
+# The misses that are aimed at. On the way back, tissue magnifies one by up to 20, and the slip
+# layer by thousands. The first holds for voxels that need no search.
+VOXEL_MISS_MM, POINT_MISS_MM = 2e-3, 1e-6
+MAX_STEPS, SLOPE_MM = 300, 1e-5
+# After the first few, steps are limited to lengths whose logarithms spread evenly over a range.
+LONG_STEPS, LONGEST_STEP_MM, STEP_RANGE, GOLDEN = 3, 8.0, 100.0, 0.618034
 # A coarse inverse starts the voxels off, and its slopes serve for their first steps.
 GUIDE_MM, GUIDED_STEPS = 5.0, 2
 # The det J to which a cell of an exported inverse is raised, if interpolation would fold it.
@@ -38,7 +39,7 @@ def search(
     starts: Tensor | None = None,
     tolerance_mm: float = POINT_MISS_MM,
 ) -> tuple[Tensor, Tensor]:
-    """The best points that Newton's method finds for `targets`, and by how many mm each misses."""
+    """The points that Newton's method finds for `targets`, and by how many mm each misses."""
     if starts is None:
         middle = as_tensor(deformation.lattice.grid.corners(), dtype=np.float64).mean(0)[None]
         starts = targets - deformation.displacement(targets - deformation.displacement(middle))
@@ -75,7 +76,7 @@ class Inverse(Motion):
         error = errors()
         (rest,) = (~(dot(error, error) <= VOXEL_MISS_MM**2)).nonzero(as_tuple=True)
         wanted = targets[:, rest].T.double()
-        found = search(self._deformation, wanted, wanted + vectors[:, rest].T, VOXEL_MISS_MM)
+        found = search(self._deformation, wanted, wanted + vectors[:, rest].T)
         vectors[:, rest] = (_converged(*found) - wanted).T.float()
         return vectors.view(3, *grid.shape).to(dtype)
 
@@ -107,28 +108,29 @@ def _converged(found: Tensor, misses: Tensor) -> Tensor:
 def _newton(
     deformation: Deformation, targets: Tensor, points: Tensor, tolerance_mm: float
 ) -> tuple[Tensor, Tensor]:
-    """Each point's step is halved for as long as it brings no gain."""
+    """Short steps, each taken whatever it gains.
 
-    def mapped(x: Tensor) -> Tensor:
-        return x + deformation.displacement(x)
-
-    errors = mapped(points) - targets
-    damping = torch.ones(len(points), 1, dtype=points.dtype)
+    They follow the path that maps to the straight line towards the target. In a field that does
+    not fold, that path always arrives, though it may wind far along a slip layer.
+    """
     axes = as_tensor(deformation.lattice.grid.direction.T, dtype=np.float64)
-    for _ in range(MAX_STEPS):
-        (todo,) = (errors.norm(dim=1) > tolerance_mm).nonzero(as_tuple=True)
-        if not len(todo):
+    probes = SLOPE_MM * torch.cat([axes.new_zeros(1, 3), axes])[:, None]
+    todo, misses = torch.arange(len(points)), points.new_empty(len(points))
+    for number in range(MAX_STEPS + 1):
+        near = points[todo] + probes
+        mapped = near + deformation.displacement(near.view(-1, 3)).view_as(near)
+        errors = mapped[0] - targets[todo]
+        misses[todo] = miss = errors.norm(dim=1)
+        (left,) = (miss > tolerance_mm).nonzero(as_tuple=True)
+        if not len(left) or number == MAX_STEPS:
             break
-        x, error, target = points[todo], errors[todo], targets[todo]
-        miss = error.norm(dim=1, keepdim=True)
-        # Secants as long as the miss see past the kinks between cells.
-        reach = miss.clamp(max=1.0)
-        columns = [(mapped(x + reach * axis) - target - error) / reach for axis in axes]
-        step = torch.linalg.solve_ex(torch.stack(columns, -1), error).result @ axes
-        trial = x - damping[todo] * step.nan_to_num(0, 0, 0).clamp(-1e3, 1e3)
-        trial_error = mapped(trial) - target
-        taken = (trial_error.norm(dim=1, keepdim=True) < miss) | (damping[todo] < SHORTEST_STEP)
-        points[todo] = trial.where(taken, x)
-        errors[todo] = trial_error.where(taken, error)
-        damping[todo] = (damping[todo] / 2).where(~taken, 1.0)
-    return points, errors.norm(dim=1)
+        todo, error = todo[left], errors[left].T
+        a, b, c = ((mapped[1:, left] - mapped[0, left]) / SLOPE_MM).mT
+        rows = cross(b, c), cross(c, a), cross(a, b)
+        step = (torch.stack([dot(row, error) for row in rows], 1) / dot(a, rows[0])[:, None]) @ axes
+        # The limit never repeats, so no point can circle between cells.
+        limit = (miss[left] * (number < LONG_STEPS)).clamp(
+            min=LONGEST_STEP_MM * STEP_RANGE ** -(number * GOLDEN % 1)
+        )
+        points[todo] -= (step * (limit / step.norm(dim=1)).clamp(max=1)[:, None]).nan_to_num(0)
+    return points, misses
