@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
@@ -21,20 +20,21 @@ from lipreg.geometry import Volume
 from lipreg.io.images import write_volume
 from lipreg.registration.default import networks
 from lipreg.registration.default.bending import Bending
-from lipreg.registration.lungs import find_lungs
 
 
 def fit(folder: Path, device: str) -> None:
-    """Finding both masks, and `register` with them: its first call, and the median of five more."""
-    (fixed, moving), _, points = PairFolder(folder.name, folder).read()
-    began = perf_counter()
-    given: dict[str, Any] = {"fixed_mask": find_lungs(fixed), "moving_mask": find_lungs(moving)}
-    finding = perf_counter() - began
-    given |= {"fixed_points": points[0], "moving_points": points[1], "device": device}
-    first, *later = (lipreg.register(fixed, moving, **given).summary for _ in range(6))
+    """`register` from images in memory, without masks: the median of five calls, by turns."""
+    images = PairFolder(folder.name, folder).read().images
+    runs = [
+        [
+            lipreg.register(*images, region=r, device=device).summary["seconds"]
+            for r in ("auto", "lungs")
+        ]
+        for _ in range(5)
+    ]
+    body, lungs = np.median(runs, 0)
     print(
-        f"{folder.name}: masks {finding:.2f} s, first {first['seconds']:.2f} s, "
-        f"warm {median(run['seconds'] for run in later):.3f} s, TRE {first['tre']:.3f} mm"
+        f"{folder.name}: the body {body:.2f} s, the lungs {lungs:.2f} s, {body / lungs:.1f} times"
     )
 
 

@@ -5,14 +5,21 @@ import sys
 from itertools import permutations
 from pathlib import Path
 from time import perf_counter
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import lipreg
 from benchmarks.dirlab.cases import PairFolder
+from lipreg.fields.resample import resample
 from lipreg.io.images import read_volume
 from lipreg.io.points import read_points
-from lipreg.registration.lungs import find_body
+from lipreg.registration.default import stages
+from lipreg.registration.default.refinement import Level
+from lipreg.registration.lungs import find_lungs
+
+BONE_HU, SPINE_MM = 150, 25
 
 
 def phases(folders: list[Path]) -> None:
@@ -28,31 +35,63 @@ def phases(folders: list[Path]) -> None:
     separate = [lipreg.register(images[0], image).to_moving(points[0]) for image in images[1:]]
     halfway = perf_counter()
     together = lipreg.register_phases(images).carry_points(points[0])[1:]
-    times = halfway - began, perf_counter() - halfway
+    times = 0, halfway - began, perf_counter() - halfway
     for name, mapped, seconds in zip(
-        ("separate", "cycle"), (separate, together), times, strict=True
+        ("unregistered", "separate", "cycle"), ([points[0]], separate, together), times, strict=True
     ):
         errors = np.linalg.norm(np.subtract(mapped, points[1:]), axis=2).mean(1)
         print(f"{name}: TRE {errors.mean():.3f} mm in {seconds:.1f} s; by phase {errors.round(2)}")
 
 
-def body(folders: list[Path]) -> None:
-    """What region="body" gains outside the lungs, and what it costs inside."""
+def bones(folders: list[Path]) -> None:
+    """How far the spine is moved, and how well the bones overlap, for scans of one sitting."""
     for folder in folders:
-        (fixed, moving), _, points = PairFolder(folder.name, folder).read()
-        landmarks = {"fixed_points": points[0], "moving_points": points[1]}
-        results = {
-            r: lipreg.register(fixed, moving, region=r, **landmarks) for r in ("lungs", "body")
-        }
-        warped = {r: result.warp_volume(moving, fill=np.nan).array for r, result in results.items()}
-        outside = find_body(fixed).array & ~results["lungs"].fixed_mask.array
-        outside &= (warped["lungs"] > -1500) & (warped["body"] > -1500)
-        for region, result in results.items():
-            a, b = fixed.array[outside], warped[region][outside]
-            print(
-                f"{folder.name}, {region}: TRE {result.summary['tre']:.2f} mm; outside the lungs "
-                f"correlation {np.corrcoef(a, b)[0, 1]:.3f}, {np.abs(a - b).mean():.0f} HU apart"
-            )
+        (fixed, moving), _, _ = PairFolder(folder.name, folder).read()
+        bone = fixed.array > BONE_HU
+        points = fixed.grid.to_world(np.argwhere(bone))
+        lungs = fixed.grid.to_world(np.argwhere(find_lungs(fixed).array))
+        # The bone on the midline, behind the middle of the lungs and level with them.
+        (x, y, z), (middle, front, _) = points.T, lungs.mean(0)
+        level = (z > lungs[:, 2].min()) & (z < lungs[:, 2].max())
+        spine = points[(np.abs(x - middle) < SPINE_MM) & (y > front) & level]
+        results = {r: lipreg.register(fixed, moving, region=r) for r in ("auto", "lungs")}
+        for name, motion in {
+            "unregistered": None,
+            **{r: v.deformation for r, v in results.items()},
+        }.items():
+            warped = resample(moving, fixed.grid, motion, fill=None).array > BONE_HU
+            dice = 2 * (bone & warped).sum() / (bone.sum() + warped.sum())
+            moved = np.linalg.norm(motion.forward(spine) - spine, axis=1).mean() if motion else 0
+            print(f"{folder.name}, {name}: the spine moves {moved:.2f} mm; bone Dice {dice:.2f}")
+
+
+def ablation(folders: list[Path]) -> None:
+    """What the networks and the refinement each earn, inside the given masks and in a body."""
+    (networks, levels), layers = stages.SCHEDULES["default"], stages.LAYER_LEVELS["default"]
+    pyramid = [Level(8, 32, 6, 500), Level(5, 24, 6, 200), Level(3, 16, 5, 80)]
+    variants = {
+        "both": ("lungs", networks, levels, layers),
+        "networks alone": ("lungs", networks, [], layers),
+        "refinement alone": ("lungs", [], levels, layers),
+        "a pyramid in the networks' place": ("lungs", [], pyramid + levels, layers),
+        "whole body": ("auto", networks, levels, layers),
+        "whole body, no network": ("auto", networks, levels, layers._replace(networks=0)),
+    }
+    for folder in folders:
+        images, (fixed_mask, moving_mask), (start, truth) = PairFolder(folder.name, folder).read()
+        print(f"{folder.name}, unregistered: {np.linalg.norm(start - truth, axis=1).mean():.2f} mm")
+        given: dict[str, Any] = {"fixed_mask": fixed_mask, "moving_mask": moving_mask}
+        given |= {"fixed_points": start, "moving_points": truth}
+        for name, (region, some_networks, some_levels, some_layers) in variants.items():
+            with (
+                patch.dict(stages.SCHEDULES, default=stages.Schedule(some_networks, some_levels)),
+                patch.dict(stages.LAYER_LEVELS, default=some_layers),
+            ):
+                summary = _attempt(*images, region=region, **given)
+            if region == "lungs" or summary["fitted"] == "body":
+                print(
+                    "{}, {}: {tre:.2f} mm in {seconds:.1f} s".format(folder.name, name, **summary)
+                )
 
 
 def volumes(folders: list[Path]) -> None:
@@ -69,14 +108,19 @@ def volumes(folders: list[Path]) -> None:
 def unrelated(folders: list[Path]) -> None:
     """The similarity that the fit reaches between the pairs' different patients."""
     for first, second in permutations(folders, 2):
-        try:
-            result = lipreg.register(first / "fixed.nii.gz", second / "moving.nii.gz")
-        except lipreg.RegistrationError as error:
-            result = error.result
-        print(first.name, second.name, "{similarity_after:.2f} {status}".format(**result.summary))
+        summary = _attempt(first / "fixed.nii.gz", second / "moving.nii.gz")
+        print(first.name, second.name, "{similarity_after:.2f} {status}".format(**summary))
 
 
-STUDIES = {study.__name__: study for study in (phases, body, volumes, unrelated)}
+def _attempt(*images: Any, **options: Any) -> dict[str, Any]:
+    """The summary, of a failed fit too."""
+    try:
+        return lipreg.register(*images, **options).summary
+    except lipreg.RegistrationError as error:
+        return error.result.summary
+
+
+STUDIES = {study.__name__: study for study in (phases, bones, ablation, volumes, unrelated)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -18,7 +18,7 @@ Coordinates = tuple[np.ndarray, ...]  # x, y and z, which broadcast against each
 
 FIELD_OF_VIEW_MM = np.array([280.0, 250.0, 330.0])  # z, y, x
 AIR, INHALED_LUNG, FAT, MUSCLE, BLOOD, BONE = -1000.0, -860.0, -90.0, 40.0, 60.0, 550.0
-NOISE_HU = 15.0
+NOISE_HU, MOTTLE_HU = 15.0, 20.0
 GENERATIONS = 11
 LANDMARKS = 300
 
@@ -135,6 +135,12 @@ def _ellipsoid(offsets: Coordinates, radii: tuple[float, ...]) -> np.ndarray:
     return (reach - 1) * min(radii)
 
 
+def _mottle(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """HU that stand for the fat and vessels in soft tissue, by which it can be followed."""
+    waves = np.sin(x / 4.3 + 2 * np.sin(z / 17)) * np.sin(y / 5.1 + 2 * np.sin(x / 19))
+    return MOTTLE_HU * (waves + np.sin(z / 4.7 + 3 * np.sin(y / 13) + x / 23))
+
+
 def _rounded_intersection(a: np.ndarray, b: np.ndarray, radius: float = 10.0) -> np.ndarray:
     return np.maximum(a, b) + np.maximum(radius - np.abs(a - b), 0) ** 2 / (4 * radius)
 
@@ -169,7 +175,8 @@ class _Thorax:
 
     def organs(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
         """All that slides."""
-        return np.minimum(self.rib_cage(x, y, z) - 1, self.heart(x, y, z))
+        column = _ellipsoid((x, y - 60 * self.depth), (18, 16))
+        return np.maximum(np.minimum(self.rib_cage(x, y, z) - 1, self.heart(x, y, z)), 1 - column)
 
     def liver(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
         return _ellipsoid((x + 62, y - 2, z + 112 - self.right_dome), (52, 62, 36))
@@ -294,15 +301,17 @@ def _draw(
         for part in motions
     )
     skin, lungs, airways = thorax.skin(*outer), thorax.lungs(*inner), thorax.airways(*inner)
+    mottle = _mottle(*inner)
     parenchyma = AIR + (INHALED_LUNG - AIR) * _expansion(motions[0], where)
     couch = where[1] - 110 * thorax.depth - 10 + (where[0] / 50) ** 2
     hu = np.full(blood.shape, AIR, np.float32)
     for distance, value in (
         (np.maximum(np.abs(couch - 3) - 2, np.abs(where[0]) - 150), 200.0),
         (skin, FAT),
-        (skin + 9, MUSCLE - 25),
-        (thorax.heart(*inner) + 2, BLOOD + 60),
-        (thorax.liver(*inner), BLOOD + 30),
+        (skin + 9, MUSCLE - 25 + _mottle(*outer)),
+        (thorax.organs(*inner), MUSCLE - 25 + mottle),
+        (thorax.heart(*inner) + 2, BLOOD + 60 + mottle),
+        (thorax.liver(*inner), BLOOD + 30 + mottle),
         (thorax.ribs(*outer), BONE),
         (thorax.spine(*outer), BONE - 200),
         (lungs, parenchyma + blood * (BLOOD - parenchyma)),

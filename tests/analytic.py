@@ -35,3 +35,16 @@ def strain_and_least_det(field):
     gradients = forward_gradients(field)
     largest = np.linalg.eigvalsh(gradients.swapaxes(1, 2) @ gradients).max()
     return np.sqrt(largest), np.linalg.det(np.eye(3) + gradients).min()
+
+
+def tissue_strain(result):
+    """The largest ‖J - R‖₂ of the exported field, on the lattice and outside the slip layer."""
+    field = result.deformation.dense(result.fixed_grid)
+    middles = voxel_centres(field.grid.cell_centres()).reshape(-1, 3)
+    cells = result.deformation.lattice.grid.cell_centres()
+    counted = cells.contains(middles)
+    if (layer := result.slip_cells) is not None:
+        index = layer.grid.to_index(middles[counted]).round().astype(int)
+        counted[counted] = ~layer.array[tuple(index.T)]
+    gradients = forward_gradients(field)[counted] + np.eye(3) - result.tissue.turn
+    return np.sqrt(np.linalg.eigvalsh(gradients.mT @ gradients).max())

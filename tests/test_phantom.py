@@ -23,7 +23,7 @@ def voxels_of(mask):
 
 def determinants(pair, points):
     steps = 0.01 * np.eye(3)
-    columns = [pair.to_fixed(points + h) - pair.to_fixed(points - h) for h in steps]
+    columns = [pair.breath.to_inhale(points + h) - pair.breath.to_inhale(points - h) for h in steps]
     return np.linalg.det(np.stack(columns, -1) / 0.02)
 
 
@@ -61,6 +61,19 @@ def test_motion_aligns_the_images_and_keeps_the_mass(pair):
     plain = warped < -840
     ratio = (moving + 1000) / (warped + 1000) / determinants(pair, points)
     assert np.median(ratio[plain]) == pytest.approx(1, abs=0.04)
+
+
+def test_the_lungs_slide_along_ribs_and_a_spine_that_stay(pair):
+    fixed, moving = pair.bone_points
+    np.testing.assert_allclose(pair.to_fixed(moving), fixed, atol=1e-3)
+    assert np.median(read(pair.fixed, fixed)) > 300 < np.median(read(pair.moving, moving))
+    low = fixed[:, 2] < -20
+    assert np.abs(fixed - moving)[low, 2].max() < 0.5
+    assert (
+        np.median((pair.moving_points - pair.fixed_points)[pair.fixed_points[:, 2] < -20, 2]) > 10
+    )
+    stuck = breathing_phantom(spacing=6, sliding=False).bone_points
+    assert np.abs(stuck[0] - stuck[1])[:, 2].max() > 10
 
 
 def test_the_deepest_breath_does_not_fold():

@@ -22,10 +22,19 @@ def registered(name, *inputs):
 
 # Each limit is the documented error and the spread between seeds.
 @pytest.mark.parametrize(
-    ("name", "limit_mm"), [("dirlab-4dct1", 0.94), ("followup", 1.33), ("popi-coarse", 1.60)]
+    ("name", "limit_mm"), [("dirlab-4dct1", 0.94), ("followup", 1.33), ("popi-coarse", 1.42)]
 )
 def test_landmark_error(name, limit_mm):
     assert registered(name).summary["tre"] < limit_mm
+
+
+def test_the_spine_lies_still_and_the_body_agrees_better():
+    result = registered("popi-coarse")
+    spine = result.fixed_grid.to_world(np.argwhere(result.fixed.array > 200))
+    lungs = result.fixed_grid.to_world(np.argwhere(result.fixed_mask.array)).mean(0)
+    spine = spine[(np.abs(spine[:, 0] - lungs[0]) < 25) & (spine[:, 1] > lungs[1])]
+    assert np.linalg.norm(result.to_moving(spine) - spine, axis=1).mean() < 1
+    assert result.summary["residual_hu_after"] < 0.86 * result.summary["residual_hu_before"]
 
 
 def test_a_deep_breath_and_its_exported_inverse(tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.dirlab import tables
 from benchmarks.dirlab.cases import find_cases
+from benchmarks.dirlab.peers import PEERS
 from benchmarks.dirlab.plots import plot_tre
 from benchmarks.dirlab.runner import CONDITIONS, run
 from benchmarks.dirlab.variants import NETWORKS, Variant, sweep
@@ -25,7 +26,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--methods",
         nargs="+",
-        help="lipreg's methods, as in lipreg:quality=fast; elastix, greedy, convexadam",
+        help=f"lipreg's methods, as in lipreg:quality=fast; or {', '.join(PEERS)}",
     )
     add("--seeds", nargs="+", type=int, default=[0])
     add("--masks", choices=("own", "given"), default="own", help="own: found in every CT")

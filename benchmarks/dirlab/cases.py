@@ -16,6 +16,7 @@ from lipreg.io.images import read_volume
 from lipreg.io.points import read_point_pairs
 
 SIDES = ("fixed", "moving")
+GROUPS = ("pleura", "bone", "soft", "outside")  # further sets of points that a folder may have
 
 
 class Pair(NamedTuple):
@@ -40,6 +41,11 @@ class PairFolder:
             tuple(read_volume(path) if path.exists() else None for path in masks),
             read_point_pairs(first, second, fixed.grid, moving.grid),
         )
+
+    def further_points(self) -> dict[str, list[Path]]:
+        """The (fixed, moving) files of each of the `GROUPS` that the folder has."""
+        files = {g: [self.folder / f"{side}_points_{g}.csv" for side in SIDES] for g in GROUPS}
+        return {group: paths for group, paths in files.items() if paths[0].exists()}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 import torch
 from scipy.ndimage import binary_erosion
 
-from benchmarks.dirlab.cases import Case, Pair
+from benchmarks.dirlab.cases import Case, Pair, PairFolder
 from benchmarks.dirlab.peers import PEERS
 from benchmarks.dirlab.variants import Variant
 from lipreg.anatomy.hounsfield import hounsfield_offset
@@ -23,16 +23,18 @@ from lipreg.api.result import Result
 from lipreg.errors import RegistrationError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.inverse import search
-from lipreg.fields.resample import mask_on
+from lipreg.fields.metrics import landmark_errors
+from lipreg.fields.resample import mask_on, resample
 from lipreg.geometry import Volume
-from lipreg.registration.lungs import find_lungs
+from lipreg.io.points import read_point_pairs
+from lipreg.registration.lungs import find_body, find_lungs
 
 
 def start_worker(method: str, threads: int) -> None:
     """Set the threads, and load the method's library before any clock runs."""
     torch.set_num_threads(threads)
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(threads)
-    if method == "elastix":
+    if method.startswith("elastix"):
         import itk
 
         itk.MultiThreaderBase.SetGlobalDefaultNumberOfThreads(threads)
@@ -69,15 +71,35 @@ def measure(
                 result = error.result
         transform, deformation, row["status"] = result, result.deformation, result.summary["status"]
     start, truth = pair.points
-    row |= evaluate(
-        transform, fixed_points=start, moving_points=truth, mask=masks[0], moving=pair.images[1]
-    )
+    landmarks: dict[str, Any] = {"fixed_points": start, "moving_points": truth}
+    row |= evaluate(transform, **landmarks, mask=masks[0], moving=pair.images[1])
+    before = {
+        **landmark_errors(start, start, truth, pair.images[1].grid),
+        **_beyond_lungs(case, own_masks, None),
+    }
+    row |= {f"{name}_before": value for name, value in before.items()}
+    row |= _beyond_lungs(case, own_masks, deformation)
     if row["folding_ratio"]:
         core = Volume(binary_erosion(masks[0].array, iterations=3), masks[0].grid)
         row["folding_ratio_eroded"] = evaluate(transform, mask=core)["folding_ratio"]
     returned, _ = search(deformation, torch.from_numpy(deformation.forward(start)))
     inverse_error = float(np.linalg.norm(returned.numpy() - start, axis=1).max())
     return {"folding_ratio_eroded": 0.0, "inverse_error": inverse_error} | row
+
+
+def _beyond_lungs(case: Case, own_masks: bool, deformation: Deformation | None) -> dict[str, float]:
+    """The error of each further set of points, and in a CT the HU apart outside the lungs."""
+    pair, masks = _load(case, own_masks)
+    figures, (fixed, moving) = {}, pair.images
+    for group, files in (case.further_points() if isinstance(case, PairFolder) else {}).items():
+        start, truth = read_point_pairs(files[0], files[1], fixed.grid, moving.grid)
+        mapped = deformation.forward(start) if deformation else start
+        figures[f"tre_{group}"] = landmark_errors(start, mapped, truth, moving.grid)["tre"]
+    if all(hounsfield_offset(image) == 0 for image in pair.images):
+        warped = resample(moving, fixed.grid, deformation, fill=np.nan).array
+        outside = find_body(fixed).array > masks[0].array
+        figures["residual_hu"] = float(np.nanmean(np.abs(warped[outside] - fixed.array[outside])))
+    return figures
 
 
 @lru_cache(1)

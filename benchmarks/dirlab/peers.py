@@ -1,4 +1,4 @@
-"""elastix, greedy and ConvexAdam, from the same masks and with the lungs' centroids together.
+"""elastix, greedy and ConvexAdam: in the same lung masks as lipreg, or on the whole images.
 
 Each runs its fit and returns a function that gives the field, so that only the fit is timed.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import nibabel
 import numpy as np
@@ -20,67 +21,45 @@ from lipreg.geometry import Grid, Volume, bounding_box
 from lipreg.io.images import read_volume, to_sitk
 
 Field = Callable[[], Volume]
-GRID_MM = 1.5
+GRID_MM, WHOLE_GRID_MM = 1.5, 2.5
 MARGIN_MM = 15.0
 AIR, WALL = -1000, -100
 
 
 def elastix(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
-    import itk
-
-    def to_itk(volume: Volume) -> object:
-        image, header = itk.image_from_array(np.ascontiguousarray(volume.array)), volume.grid
-        image.SetOrigin(header.affine[:3, 3].tolist())
-        image.SetSpacing(header.spacing[::-1].tolist())
-        image.SetDirection(itk.matrix_from_array(header.direction[:, ::-1].copy()))
-        return image
-
     shift = _centroid(masks[1]) - _centroid(masks[0])
     fixed, moving = map(_painted, images, masks)
-    settings = itk.ParameterObject.New()
-    recipe = settings.GetDefaultParameterMap("bspline", 4, 10.0)
-    recipe["Registration"] = ["MultiResolutionRegistration"]
+    recipe = _elastix_splines()
     recipe["Metric"] = ["AdvancedNormalizedCorrelation"]
-    recipe["MaximumNumberOfIterations"] = ["500"]
     recipe["ImageSampler"] = ["RandomSparseMask"]
     recipe["ErodeMask"] = ["false"]  # or the coarse levels keep little of the lungs
-    recipe["GridSpacingSchedule"] = ["8", "4", "2", "1"]  # it finds more of a deep breath
-    recipe["WriteResultImage"] = ["false"]
-    settings.AddParameterMap(recipe)
-    method = itk.ElastixRegistrationMethod.New(to_itk(fixed), to_itk(_shifted(moving, -shift)))
-    method.SetFixedMask(to_itk(Volume(_dilated(masks[0]).astype(np.uint8), fixed.grid)))
-    method.SetParameterObject(settings)
-    method.SetLogToConsole(False)
-    method.SetNumberOfThreads(torch.get_num_threads())
-    method.Update()
+    mask = Volume(_dilated(masks[0]).astype(np.uint8), fixed.grid)
+    box = fixed.grid.crop(bounding_box(masks[0], MARGIN_MM))
+    return _elastix(fixed, moving, shift, [recipe], mask, box)
 
-    def field() -> Volume:
-        grid = lattice_grid(fixed.grid.crop(bounding_box(masks[0], MARGIN_MM)), 2.0)
-        vectors = itk.transform_to_displacement_field_filter(
-            method.GetCombinationTransform(),
-            reference_image=to_itk(Volume(np.zeros(grid.shape, np.float32), grid)),
-            use_reference_image=True,
-        )
-        return Volume((itk.array_from_image(vectors) + shift).astype(np.float32), grid)
 
-    return field
+def elastix_whole(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
+    import itk
+
+    fixed, moving = map(_in_hu, images)
+    recipes = [itk.ParameterObject.New().GetDefaultParameterMap("rigid"), _elastix_splines()]
+    return _elastix(fixed, moving, _whole_shift(masks), recipes, None, fixed.grid)
 
 
 def greedy(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
-    from picsl_greedy import Greedy3D
-
     (fixed, moving), (mask, _), shift = _on_common_grid(list(map(_painted, images, masks)), masks)
-    tool = Greedy3D()
-    with _silenced():
-        tool.execute(
-            "-i fixed moving -gm mask -m WNCC 2x2x2 -n 100x100x50x20 -s 3vox 0.7vox -wp 0 "
-            f"-threads {torch.get_num_threads()} -V 0 -o warp",
-            fixed=to_sitk(fixed),
-            moving=to_sitk(moving),
-            mask=to_sitk(Volume(_dilated(mask).astype(np.float32), mask.grid)),
-            warp=None,
-        )
-    return lambda: Volume((sitk.GetArrayFromImage(tool["warp"]) + shift).astype("f4"), fixed.grid)
+    return _greedy(fixed, moving, shift, Volume(_dilated(mask).astype(np.float32), mask.grid))
+
+
+def greedy_whole(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
+    shift, base = _whole_shift(masks), images[0].grid
+    step = WHOLE_GRID_MM / base.spacing
+    grid = base.subgrid((0, 0, 0), step, np.ceil((np.array(base.shape) - 1) / step) + 1)
+    fixed, moving = (
+        _resampled(image, grid, sitk.sitkLinear, None)
+        for image in (_in_hu(images[0]), _shifted(_in_hu(images[1]), -shift))
+    )
+    return _greedy(fixed, moving, shift, None)
 
 
 def convexadam(images: Sequence[Volume], masks: Sequence[Volume]) -> Field:
@@ -105,7 +84,99 @@ PEERS = {
     "elastix": (elastix, "itk"),
     "greedy": (greedy, "picsl_greedy"),
     "convexadam": (convexadam, "convexAdam"),
+    "elastix-whole": (elastix_whole, "itk"),
+    "greedy-whole": (greedy_whole, "picsl_greedy"),
 }
+
+
+def _elastix_splines() -> Any:
+    import itk
+
+    recipe = itk.ParameterObject.New().GetDefaultParameterMap("bspline", 4, 10.0)
+    recipe["Registration"] = ["MultiResolutionRegistration"]
+    recipe["Metric"] = ["AdvancedMattesMutualInformation"]
+    recipe["MaximumNumberOfIterations"] = ["500"]
+    recipe["GridSpacingSchedule"] = ["8", "4", "2", "1"]  # it finds more of a deep breath
+    return recipe
+
+
+def _elastix(
+    fixed: Volume,
+    moving: Volume,
+    shift: np.ndarray,
+    recipes: list[Any],
+    mask: Volume | None,
+    box: Grid,
+) -> Field:
+    import itk
+
+    def to_itk(volume: Volume) -> object:
+        image, header = itk.image_from_array(np.ascontiguousarray(volume.array)), volume.grid
+        image.SetOrigin(header.affine[:3, 3].tolist())
+        image.SetSpacing(header.spacing[::-1].tolist())
+        image.SetDirection(itk.matrix_from_array(header.direction[:, ::-1].copy()))
+        return image
+
+    settings = itk.ParameterObject.New()
+    for recipe in recipes:
+        recipe["WriteResultImage"] = ["false"]
+        settings.AddParameterMap(recipe)
+    method = itk.ElastixRegistrationMethod.New(to_itk(fixed), to_itk(_shifted(moving, -shift)))
+    if mask is not None:
+        method.SetFixedMask(to_itk(mask))
+    method.SetParameterObject(settings)
+    method.SetLogToConsole(False)
+    method.SetNumberOfThreads(torch.get_num_threads())
+    method.Update()
+
+    def field() -> Volume:
+        grid = lattice_grid(box, 2.0)
+        vectors = itk.transform_to_displacement_field_filter(
+            method.GetCombinationTransform(),
+            reference_image=to_itk(Volume(np.zeros(grid.shape, np.float32), grid)),
+            use_reference_image=True,
+        )
+        return Volume((itk.array_from_image(vectors) + shift).astype(np.float32), grid)
+
+    return field
+
+
+def _greedy(fixed: Volume, moving: Volume, shift: np.ndarray, mask: Volume | None) -> Field:
+    from picsl_greedy import Greedy3D
+
+    tool, masks = Greedy3D(), {"mask": to_sitk(mask)} if mask else {}
+    with _silenced():
+        tool.execute(
+            f"-i fixed moving {'-gm mask' if mask else ''} -m WNCC 2x2x2 -n 100x100x50x20 "
+            f"-s 3vox 0.7vox -wp 0 -threads {torch.get_num_threads()} -V 0 -o warp",
+            fixed=to_sitk(fixed),
+            moving=to_sitk(moving),
+            warp=None,
+            **masks,
+        )
+    return lambda: Volume((sitk.GetArrayFromImage(tool["warp"]) + shift).astype("f4"), fixed.grid)
+
+
+def _whole_shift(masks: Sequence[Volume]) -> np.ndarray:
+    """Scans on one grid start as they lie, since a shift of the lungs would move the bones."""
+    same = masks[0].grid.matches(masks[1].grid)
+    return np.zeros(3) if same else _centroid(masks[1]) - _centroid(masks[0])
+
+
+def _in_hu(image: Volume) -> Volume:
+    hu = image.array.astype(np.float32) - (hounsfield_offset(image) or 0)
+    return Volume(hu.clip(AIR), image.grid)
+
+
+def _resampled(volume: Volume, grid: Grid, order: int, fill: float | None) -> Volume:
+    """Without a `fill`, the border continues."""
+    image = to_sitk(Volume(volume.array.astype(np.float32), volume.grid))
+    reference = to_sitk(Volume(np.zeros(grid.shape, np.uint8), grid))
+    return read_volume(
+        sitk.Resample(
+            image, reference, sitk.Transform(), order, fill or 0, sitk.sitkFloat32, fill is None
+        )
+    )
 
 
 def _centroid(mask: Volume) -> np.ndarray:
@@ -120,8 +191,7 @@ def _shifted(volume: Volume, shift: np.ndarray) -> Volume:
 
 def _painted(image: Volume, mask: Volume) -> Volume:
     """HU clipped to the lung window. In CT, all outside the mask becomes chest wall."""
-    offset = hounsfield_offset(image)
-    clipped = (image.array.astype(np.float32) - (offset or 0)).clip(AIR, WALL)
+    clipped, offset = _in_hu(image).array.clip(max=WALL), hounsfield_offset(image)
     return Volume(clipped if offset is None else np.where(mask.array, clipped, WALL), image.grid)
 
 
@@ -146,15 +216,9 @@ def _on_common_grid(
     indices, step = base.to_index(np.concatenate(corners)), GRID_MM / base.spacing
     # ConvexAdam needs sizes that its pooling divides.
     grid = base.subgrid(indices.min(0), step, 4 * np.ceil(np.ptp(indices, axis=0) / step / 4))
-    reference = to_sitk(Volume(np.zeros(grid.shape, np.uint8), grid))
-
-    def resampled(volume: Volume, order: int, fill: float) -> Volume:
-        image = to_sitk(Volume(volume.array.astype(np.float32), volume.grid))
-        return read_volume(sitk.Resample(image, reference, sitk.Transform(), order, fill))
-
     return (
-        [resampled(image, sitk.sitkLinear, WALL) for image in images],
-        [resampled(mask, sitk.sitkNearestNeighbor, 0) for mask in masks],
+        [_resampled(image, grid, sitk.sitkLinear, WALL) for image in images],
+        [_resampled(mask, grid, sitk.sitkNearestNeighbor, 0) for mask in masks],
         shift,
     )
 

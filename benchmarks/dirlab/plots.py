@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from benchmarks.dirlab.tables import Means
+from benchmarks.dirlab.tables import UNREGISTERED, Means
 
 AXES = {"folding_ratio": "folding ratio in the lung", "seconds": "seconds"}
 
@@ -15,7 +15,8 @@ def plot_tre(means: Means, against: str, path: Path) -> None:
     """A large mark for each method's mean, and a faint one for each of its cases."""
     figure = Figure(figsize=(6, 4))
     axes = figure.subplots()
-    for number, (method, results) in enumerate(means.items()):
+    fitted = {method: results for method, results in means.items() if method != UNREGISTERED}
+    for number, (method, results) in enumerate(fitted.items()):
         x, y = np.array([(figures[against], figures["tre"]) for figures in results.values()]).T
         colour, marker = colormaps["tab10"](number % 10), "osD^v"[number // 10 % 5]
         axes.scatter(x, y, s=12, color=colour, marker=marker, alpha=0.3)

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from benchmarks.dirlab.cases import Case
+from benchmarks.dirlab.cases import GROUPS, Case
 from benchmarks.dirlab.measure import measure, start_worker
 from benchmarks.dirlab.peers import PEERS
 from benchmarks.dirlab.variants import Variant
@@ -16,10 +16,15 @@ from lipreg.io.tables import read_table, write_table
 
 Row = dict[str, Any]
 CONDITIONS = ("masks", "threads", "device")
+# The errors are also kept as they were before the registration.
+ERRORS = (
+    "tre", "tre_sd", "tre_max", "tre_snapped", "tre_snapped_sd",
+    *(f"tre_{group}" for group in GROUPS), "residual_hu",
+)  # fmt: skip
 FIGURES = (
-    "tre", "tre_sd", "tre_max", "tre_snapped", "tre_snapped_sd", "folding_ratio",
-    "folding_ratio_eroded", "log_det_j_sd", "det_j_min", "max_strain", "inverse_error", "seconds",
-    "cpu_seconds", "peak_memory_mb",
+    *ERRORS, "folding_ratio", "folding_ratio_eroded", "log_det_j_sd", "det_j_min", "max_strain",
+    "inverse_error", "seconds", "cpu_seconds", "peak_memory_mb",
+    *(f"{name}_before" for name in ERRORS),
 )  # fmt: skip
 
 
@@ -70,7 +75,7 @@ def run(
 
 def _earlier(table: Path, conditions: Row) -> list[Row]:
     rows = (
-        read_table(table, required=("case", "method", "seed", *CONDITIONS))
+        read_table(table, required=("case", "method", "seed", *FIGURES, *CONDITIONS))
         if table.exists()
         else []
     )

@@ -5,23 +5,40 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from benchmarks.dirlab.cases import GROUPS
 from benchmarks.dirlab.published import FACTS, TABLE_1
-from benchmarks.dirlab.runner import FIGURES, Row
+from benchmarks.dirlab.runner import ERRORS, FIGURES, Row
 from benchmarks.dirlab.variants import Variant
 from benchmarks.statistics import wilcoxon_p
 
 # Method, then case, then the figure's mean over the seeds.
 Means = dict[str, dict[str, dict[str, float]]]
+UNREGISTERED = "unregistered"
+_TITLES = {
+    "tre": "TRE",
+    "tre_snapped": "Snapped",
+    **{f"tre_{group}": group.title() for group in GROUPS},
+    "residual_hu": "HU",
+    "seconds": "Seconds",
+}
 
 
 def means_over_seeds(rows: Iterable[Row]) -> Means:
+    """The first method is `UNREGISTERED`. A figure that a case lacks is NaN."""
     groups: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row["tre"] is not None:
+            before = {name: row[f"{name}_before"] for name in ERRORS}
+            groups[UNREGISTERED][row["case"]] = [
+                dict.fromkeys(FIGURES, 0) | {"det_j_min": 1} | before
+            ]
             groups[row["method"]][row["case"]].append(row)
     return {
         method: {
-            case: {name: float(np.mean([row[name] for row in group])) for name in FIGURES}
+            case: {
+                name: float(np.array([row[name] for row in group], float).mean())
+                for name in FIGURES
+            }
             for case, group in cases.items()
         }
         for method, cases in groups.items()
@@ -29,15 +46,23 @@ def means_over_seeds(rows: Iterable[Row]) -> Means:
 
 
 def overview(means: Means) -> str:
-    def cell(figures: dict[str, float] | None) -> str:
-        if figures is None:
-            return "not run"
-        folds = ", folds" if figures["det_j_min"] <= 0 else ""
-        return "{tre:.2f} / {tre_snapped:.2f} ({seconds:.1f} s".format(**figures) + folds + ")"
-
-    cases = dict.fromkeys(case for results in means.values() for case in results)
-    body = [[case, *(cell(results.get(case)) for results in means.values())] for case in cases]
-    return "Mean TRE / snapped TRE in mm.\n\n" + _markdown(["Case", *means], body)
+    cases = means.get(UNREGISTERED, {})
+    shown = [name for name in _TITLES if any(np.isfinite(case[name]) for case in cases.values())]
+    body = [
+        [
+            case,
+            method,
+            *(f"{figures[name]:.2f}".replace("nan", "") for name in shown),
+            "folds" if figures["det_j_min"] <= 0 else "",
+        ]
+        for case in cases
+        for method, results in means.items()
+        if (figures := results.get(case))
+    ]
+    header = ["Case", "Method", *(_TITLES[name] for name in shown), "Folding"]
+    return "Mean errors in mm, and the mean HU apart outside the lungs.\n\n" + _markdown(
+        header, body
+    )
 
 
 def table_1(means: Means) -> str:
@@ -73,7 +98,10 @@ def allocation_tests(means: Means) -> str:
         variant = Variant.parse(method)
         shared = {name: value for name, value in variant.options.items() if name != "k_min"}
         uniform = means.get(str(Variant(variant.method, shared | {"allocation": "uniform"})), {})
-        if cases := [case for case in results if case in uniform]:
+        if method == UNREGISTERED:
+            tre = np.mean([figures["tre"] for figures in results.values()])
+            body.append([method, str(len(results)), f"{tre:.3f}", "", "", ""])
+        elif cases := [case for case in results if case in uniform]:
             line = [method, str(len(cases))]
             for name, form in (("tre", ".3f"), ("folding_ratio_eroded", ".1e")):
                 ours, theirs = ([side[case][name] for case in cases] for side in (results, uniform))

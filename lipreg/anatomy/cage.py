@@ -19,6 +19,7 @@ THINNEST_WALL_MM = 14.0  # from the skin to the pleura or the peritoneum
 BALL_RADIUS_MM = 20.0
 # The cage reaches this far past the lungs' hull, and this share of the distance from them further.
 HULL_SLACK_MM, FLARE = 3.0, 0.15
+LEAST_WALL_SHARE = 0.1  # of the lungs' volume; a closer crop leaves too little to fit
 HULL_STEP = 2  # the hull is smooth, so it is found on fewer voxels
 # What is thinner than twice the first is muscle between a lung and a rib. The second fills grooves.
 SLIVER_MM, GROOVE_MM = 8.0, 12.0
@@ -32,7 +33,7 @@ class Cage(NamedTuple):
 def find_cage(
     hu: np.ndarray, lungs: np.ndarray, body: np.ndarray, spacing: np.ndarray
 ) -> Cage | None:
-    """The lungs, heart and belly of a coarse CT in axial order, or None if it shows no bone."""
+    """The lungs, heart and belly of a coarse CT in axial order, or None if it shows no wall."""
 
     def steps(mm: float) -> np.ndarray:
         return voxels_in(mm, spacing)
@@ -51,8 +52,6 @@ def find_cage(
     bright = (hu > BONE_HU) & body & ~lungs & ~(in_front & (beyond < -BLOOD_DEPTH_MM))
     labels, sizes = components(dilate(bright, steps(BONE_GAP_MM)))
     bone = bright & (sizes * spacing.prod() / 1000 > LEAST_BONE_ML).take(labels)
-    if not bone.any():
-        return None
 
     deep = erode(body, steps(THINNEST_WALL_MM) * IN_PLANE)
     free = deep & ~bone & (beyond < HULL_SLACK_MM + FLARE * distance) | lungs
@@ -61,6 +60,8 @@ def find_cage(
     organs = dilate(centres, steps(BALL_RADIUS_MM)) & ~lungs
     organs = dilate(erode(organs, steps(SLIVER_MM)), steps(SLIVER_MM))
     inside = filled(closed(organs | lungs, steps(GROOVE_MM)))
+    if np.count_nonzero(body > inside) < LEAST_WALL_SHARE * np.count_nonzero(lungs):
+        return None
     return Cage(inside, bone & ~erode(inside, steps(SLIVER_MM)))
 
 

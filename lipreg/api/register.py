@@ -209,7 +209,7 @@ def _body_figures(problem: Problem, verified: Verified) -> BodyFigures:
         return {}
     (turn, layer), scans = verified.tissue, (problem.fixed, problem.moving)
     return {
-        "slip_layer_ml": np.count_nonzero(layer.array) * layer.grid.voxel_volume / 1e3
+        "slip_layer_ml": int(np.count_nonzero(layer.array)) * layer.grid.voxel_volume / 1e3
         if layer
         else 0.0,
         "max_slip_mm": verified.max_slip_mm,

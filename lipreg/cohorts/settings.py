@@ -14,7 +14,7 @@ from lipreg.io.points import POINT_UNITS
 class Job(NamedTuple):
     """What all pairs of a run share."""
 
-    options: dict[str, Any]  # the region, and the others that differ from their defaults
+    options: dict[str, Any]  # those that shape a result and differ from their defaults
     device: str
     gpus: int  # to deal out among the workers of the local cluster
     dense: bool
@@ -33,7 +33,7 @@ def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
 
     from lipreg.api.register import register
     from lipreg.nn import choose_device
-    from lipreg.registration.methods import METHODS
+    from lipreg.registration.methods import GUARANTEED, METHODS
     from lipreg.registration.settings import Settings
 
     if options.get("point_units") is not None:
@@ -48,8 +48,9 @@ def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
         for key, value in options.items()
         if key != "device" and value != parameters[key].default
     }
-    # Runs of release 0.2.0 fitted the lungs by default, and must not pass for whole bodies.
-    chosen["region"] = settings.region
+    # A pair that was fitted in the lungs alone must not pass for a whole body.
+    if settings.region == "auto" and settings.method in GUARANTEED:
+        chosen["region"] = "auto"
     if "budget" in chosen:
         chosen["budget"] = float(settings.budget)
     any_gpu = local and choose_device(settings.device) == torch.device("cuda")

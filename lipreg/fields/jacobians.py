@@ -23,12 +23,15 @@ def differences(vectors: Tensor, *, central: bool) -> list[Tensor]:
     if not central:
         ahead = vectors[:, 1:, :-1, :-1], vectors[:, :-1, 1:, :-1], vectors[:, :-1, :-1, 1:]
         return [part - vectors[:, :-1, :-1, :-1] for part in ahead]
-    columns = [torch.empty_like(vectors) for _ in range(3)]
-    for axis, column in enumerate(columns, 1):
-        values, change = vectors.movedim(axis, 0), column.movedim(axis, 0)
-        torch.sub(values[2:], values[:-2], out=change[1:-1]).div_(2)
-        change[0], change[-1] = values[1] - values[0], values[-1] - values[-2]
-    return columns
+    return [central_difference(vectors, axis) for axis in (1, 2, 3)]
+
+
+def central_difference(vectors: Tensor, axis: int) -> Tensor:
+    column = torch.empty_like(vectors)
+    values, change = vectors.movedim(axis, 0), column.movedim(axis, 0)
+    torch.sub(values[2:], values[:-2], out=change[1:-1]).mul_(0.5)
+    change[0], change[-1] = values[1] - values[0], values[-1] - values[-2]
+    return column
 
 
 def in_voxels(vectors: Tensor, grid: Grid) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.figures import LandmarkErrors, VolumeChange
-from lipreg.fields.jacobians import determinant, differences, in_voxels
+from lipreg.fields.jacobians import central_difference, determinant, differences, in_voxels
 from lipreg.fields.sampling import CPU, as_tensor, empty, rows_of, slabs
 from lipreg.geometry import Box, Grid, Volume
 from lipreg.nn import full_precision
@@ -18,13 +18,18 @@ def boxed_determinant(
     """det J in the box of `grid` that holds the lattice. Beyond, it repeats the nearest voxel."""
     box = grid.box_round(deformation.lattice.grid, 1)
     inner = grid.crop(box)
-    result = empty(inner.shape, device)
+    result, lattice = empty(inner.shape, device), deformation.lattice
+    lattice = lattice.crop(lattice.grid.box_round(inner, 0))
+    with full_precision(CPU):
+        steps = in_voxels(as_tensor(np.moveaxis(lattice.array, -1, 0)), grid)
+    scaled = Deformation(Volume(steps.movedim(0, -1).numpy(), lattice.grid))
     for rows in slabs(inner, device):
         start = max(rows.start - 1, 0)
-        vectors = deformation.on(rows_of(inner, slice(start, rows.stop + 1)), device)
-        with full_precision(device):
-            det = determinant(differences(in_voxels(vectors, grid), central=True))
-        result[rows] = det[rows.start - start : rows.stop - start]
+        vectors = scaled.on(rows_of(inner, slice(start, rows.stop + 1)), device)
+        own = slice(rows.start - start, rows.stop - start)
+        columns = [central_difference(vectors, 1)[:, own]]
+        columns += [central_difference(vectors[:, own], axis) for axis in (2, 3)]
+        result[rows] = determinant(columns)
     return result, box
 
 

@@ -20,8 +20,6 @@ from lipreg.fields.sampling import Lookup, as_tensor
 from lipreg.geometry import Grid, Volume, bounding_box, halved_cells
 
 LAYER_MM = 6.0
-# The layer's middle lies this far outside the wall, as the lung's surface must move with the lung.
-OFFSET_MM = 0.5
 LEAST_DET = 0.01  # above what rounding on the voxels can take away
 # Where det J falls below this, the fields cross by so much that the layer is widened first.
 DEEP_FOLD = -1.0
@@ -52,7 +50,7 @@ def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: floa
     """
     rounding = max(rounding_strain(field, voxel_mm) for field in (inner, outer))
     ramp = resize(as_tensor(depth.array)[None], depth.grid, fine)[0]
-    ramp.add_(OFFSET_MM).div_(LAYER_MM).add_(0.5).clamp_(0, 1)
+    ramp.div_(LAYER_MM).add_(0.5).clamp_(0, 1)
     share = ramp.square().mul_(ramp.mul_(-2).add_(3))
 
     # Far from the wall each field is taken as it is, which a saved transform stores briefly.

@@ -27,8 +27,14 @@ def test_points_and_contours_go_round_the_cycle(breaths):
         carried, truth = sitk.GetArrayFromImage(contours[phase]), breath.moving_mask.array
         assert 2 * (carried & truth).sum() / (carried.sum() + truth.sum()) > 0.95
         assert cycle.results[phase].summary["fold_free"]
-    warm, cold = (sum(map(len, cycle.results[phase].losses)) for phase in (3, 2))
-    assert warm < cold
+        bones = cycle.results[phase].to_moving(breath.bone_points[0])
+        assert np.linalg.norm(bones - breath.bone_points[1], axis=1).mean() < 2.5
+
+
+def test_a_phase_starts_from_its_neighbour(breaths):
+    phases = [breaths[0].fixed, *(breath.moving for breath in breaths)]
+    cycle = lipreg.register_phases(phases, region="lungs", quality="fast")
+    assert [len(cycle.results[k].summary["network_bounds"]) for k in (1, 2, 3)] == [3, 1, 3]
 
 
 def test_command_on_a_4d_image(breaths, tmp_path):

@@ -15,9 +15,10 @@ from lipreg.geometry import Grid, Volume
 from lipreg.io.fields import read_field
 from lipreg.io.images import to_sitk
 from lipreg.phantom import breathing_phantom
+from lipreg.registration.default.stages import fit_stages
 from lipreg.registration.methods import METHODS
 from lipreg.registration.problem import Fit
-from tests.analytic import strain_and_least_det, voxel_centres
+from tests.analytic import strain_and_least_det, tissue_strain, voxel_centres
 
 GOOD_MM = 1.0  # a quarter of a voxel, from 10 mm of motion
 
@@ -41,7 +42,11 @@ def moved(volume, matrix):
 
 def test_the_summary_is_true(phantom, result):
     summary = json.loads(json.dumps(result.summary, allow_nan=False))
-    strain, least_det = strain_and_least_det(read_field(result.displacement_field()))
+    strain, least_det = (
+        tissue_strain(result),
+        strain_and_least_det(read_field(result.displacement_field()))[1],
+    )
+    assert {type(value) for value in result.summary.values()} <= {str, bool, int, float, list, dict}
     det = sitk.GetArrayFromImage(result.jacobian_determinant())
     assert summary["status"] == "ok"
     assert summary["tre"] == pytest.approx(
@@ -196,14 +201,16 @@ def test_labels_keep_their_values_and_only_ct_is_padded_with_air(phantom, result
 
 def assert_held(held, budget):
     strain, least_det = strain_and_least_det(read_field(held.displacement_field()))
+    strain = tissue_strain(held) if held.body else strain
     assert held.summary["budget_limited"]
     assert strain <= held.summary["proven_bound"] <= budget
     assert held.summary["max_strain"] > 0.9 * budget
     assert least_det > 0
 
 
-def test_a_tight_budget_is_held_and_still_aligns(phantom):
-    held = fast(phantom.fixed, phantom.moving, budget=0.15)
+@pytest.mark.parametrize("region", ["auto", "lungs"])
+def test_a_tight_budget_is_held_and_still_aligns(phantom, region):
+    held = fast(phantom.fixed, phantom.moving, budget=0.15, region=region)
     assert_held(held, 0.15)
     assert errors(held, phantom.fixed_points, phantom.moving_points).mean() < 0.5
 
@@ -219,11 +226,11 @@ def test_a_default_fit_that_is_not_proven_fold_free_fails(phantom, result, monke
     lattice.array[0, 0, 0] = np.nan
     monkeypatch.setitem(METHODS, "lipreg", lambda problem: Fit(lattice, [], []))
     with pytest.raises(lipreg.RegistrationError, match="proven free of folds") as caught:
-        lipreg.register(phantom.fixed, phantom.moving)
+        lipreg.register(phantom.fixed, phantom.moving, region="lungs")
     assert not caught.value.result.summary["fold_free"]
 
 
-@pytest.mark.parametrize("region", ["lungs", "body"])
+@pytest.mark.parametrize("region", ["lungs", "auto"])
 def test_another_patient_is_a_failure(phantom, region):
     with pytest.raises(lipreg.RegistrationError, match="same patient") as caught:
         fast(phantom.fixed, breathing_phantom(spacing=4.0, seed=1).moving, region=region)
@@ -231,18 +238,15 @@ def test_another_patient_is_a_failure(phantom, region):
     assert caught.value.result.summary["fold_free"]
 
 
-def test_the_body_region_aligns_the_chest_wall(phantom, result):
-    body = fast(phantom.fixed, phantom.moving, region="body")
-    outside = body.fixed_mask.array & ~result.fixed_mask.array
+def test_a_body_fit_that_diverges_fails_as_cleanly(phantom, monkeypatch):
+    def diverged(problem):
+        fit = fit_stages(problem, quality="fast")
+        fit.lattice.array[20, 20, 20] = np.nan
+        return fit
 
-    def residual(registration):
-        return np.abs(registration.warp_volume(phantom.moving).array - phantom.fixed.array)[
-            outside
-        ].mean()
-
-    assert residual(body) < residual(result)
-    assert body.summary["fold_free"]
-    assert errors(body, phantom.fixed_points, phantom.moving_points).mean() < GOOD_MM
+    monkeypatch.setitem(METHODS, "lipreg", diverged)
+    with pytest.raises(lipreg.RegistrationError, match="proven free of folds"):
+        lipreg.register(phantom.fixed, phantom.moving)
 
 
 def test_bad_input_names_its_cause(phantom):
@@ -269,6 +273,7 @@ def test_bad_input_names_its_cause(phantom):
         "method 'demons'": {"method": "demons"},
         "quality 'perfect'": {"quality": "perfect"},
         "no option penalty": {"penalty": "bending"},
+        "sliding must be of type bool": {"sliding": "no"},
         "no device": {"device": "cuda:99"},
         "together": {"fixed_points": phantom.fixed_points},
     }.items():

@@ -81,6 +81,11 @@ def test_a_run_writes_its_tables_and_resumes(pair_folder, result, tmp_path, caps
     (row,) = read_table(tmp_path / "results.csv")
     assert float(row["tre"]) == pytest.approx(result.summary["tre"], abs=0.05)
     assert float(row["peak_memory_mb"]) > 100
+    assert (
+        f"| unregistered | {result.summary['tre_before']:.2f} |"
+        in (tmp_path / "results.md").read_text()
+    )
+    assert float(row["residual_hu"]) < 0.6 * float(row["residual_hu_before"])
     assert "0.78 ± 0.93" in (tmp_path / "table1.md").read_text("utf-8")
     assert (tmp_path / "tre_folding.png").read_bytes().startswith(b"\x89PNG")
     assert main(command) == 0

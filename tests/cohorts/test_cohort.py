@@ -17,6 +17,7 @@ import lipreg
 from lipreg.cli import main
 from lipreg.cohorts import listing
 from lipreg.cohorts.fingerprints import digest
+from lipreg.cohorts.settings import plan_job
 from lipreg.cohorts.store import Outcome
 from lipreg.cohorts.table import Pair, read_pairs
 from lipreg.io.images import write_volume
@@ -202,6 +203,15 @@ def test_a_dicom_folder_is_known_by_its_series_and_its_dicom_files(tmp_path):
     assert known(3) == first != known(4)
     (tmp_path / "1.dcm").write_text("other")
     assert known(3) != first
+
+
+def test_pairs_of_the_lungs_alone_do_not_pass_for_bodies(study):
+    pair = Pair("a", {"fixed": study / "moving.nii"})
+    body, lungs = (
+        digest(pair, plan_job(options, dense=False, local=False).options)
+        for options in ({}, {"region": "lungs"})
+    )
+    assert body != digest(pair, {}) == lungs
 
 
 def test_bad_pairs_fail_alone_and_the_command_says_so(study, scheduler, capsys):

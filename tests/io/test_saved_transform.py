@@ -28,6 +28,16 @@ def test_version_1_still_opens():
     assert (loaded.fixed_mask.array.sum(), loaded.summary["status"]) == (24, "ok")
 
 
+def test_version_2_still_opens():
+    """On 5 × 5 × 5 voxels of 2 mm, u = (0.1 x, 0, 0), and (0, 0, 1) more at (2, 2, 2) mm."""
+    loaded = lipreg.load(VERSION_1.with_name("transform-v2.safetensors"))
+    np.testing.assert_allclose(
+        loaded.to_moving([[2, 2, 2], [6, 2, 2]]), [[2.2, 2, 3], [6.6, 2, 2]], atol=1e-6
+    )
+    assert (loaded.slip_cells.array.sum(), loaded.body.array.sum()) == (8, 125)
+    assert lipreg.evaluate(loaded)["max_strain"] == pytest.approx(0.1)
+
+
 def test_other_files_are_refused(tmp_path):
     path, arrays = tmp_path / "t.safetensors", load_file(VERSION_1)
     header = {"format": "lipreg-transform", "version": "1", "summary": "{}", "losses": "[]"}
@@ -35,6 +45,7 @@ def test_other_files_are_refused(tmp_path):
         ("not a lipreg transform", arrays, None),
         ("upgrade", arrays, header | {"version": "99"}),
         ("damaged", arrays | {"lattice": arrays["lattice"] * np.nan}, header),
+        ("damaged", arrays | {"lattice.nodes": np.array([10**6])}, header),
         ("damaged", arrays | {"fixed_mask.shape": np.full(3, 10**6)}, header),
     ]:
         save_file(tensors, path, metadata)

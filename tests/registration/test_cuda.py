@@ -10,7 +10,7 @@ from lipreg import nn
 from lipreg.io.fields import read_field
 from lipreg.io.stored import ras_affine
 from lipreg.monai import Registerd
-from tests.analytic import strain_and_least_det
+from tests.analytic import strain_and_least_det, tissue_strain
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -43,8 +43,8 @@ def test_reduced_precision_changes_neither_the_field_nor_its_bounds(phantom):
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
     assert np.array_equal(reduced.deformation.lattice.array, exact.deformation.lattice.array)
-    strain, least_det = strain_and_least_det(read_field(reduced.displacement_field()))
-    assert strain <= reduced.summary["proven_bound"] <= 0.3
+    least_det = strain_and_least_det(read_field(reduced.displacement_field()))[1]
+    assert tissue_strain(reduced) <= reduced.summary["proven_bound"] <= 0.3
     assert least_det > 0
 
 

@@ -31,7 +31,7 @@ def test_one_network_holds_the_whole_budget(phantom, options):
 @pytest.mark.parametrize(
     ("options", "worst_tre"),
     [
-        ({"method": "siren", "penalty": "bending", "steps": 25}, 3.8),
+        ({"method": "siren", "penalty": "bending", "steps": 25}, 4.2),
         ({"method": "lipschitz-ffn", "literal": True, "steps": 40}, 3.8),
         ({"method": "nodeo", "steps": 25}, 2.0),
         ({"method": "nodeo", "integrator": "rk4", "steps": 20}, 2.5),

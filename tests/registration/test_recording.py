@@ -38,7 +38,9 @@ def test_every_step_is_the_same_and_never_waits(phantom, monkeypatch, network):
                 yield step(*call)
 
     monkeypatch.setattr(training, "starmap", watched)
-    lipreg.register(phantom.fixed, phantom.moving, quality="fast", network=network, device="cpu")
+    lipreg.register(
+        phantom.fixed, phantom.moving, quality="fast", region="lungs", network=network, device="cpu"
+    )
     assert len(stages) == 3
     for recorded, later in stages:
         assert recorded == later

@@ -47,9 +47,10 @@ def test_sparse_affine_data_give_the_affine_field_everywhere(monkeypatch):
     torch.testing.assert_close(step, truth, atol=0.02, rtol=0)
 
 
-def test_the_refinement_improves_on_the_networks(phantom, result, monkeypatch):
+def test_the_refinement_improves_on_the_networks(phantom, monkeypatch):
+    refined = tre(phantom, quality="fast", region="lungs")
     monkeypatch.setitem(stages.SCHEDULES, "fast", (stages.SCHEDULES["fast"][0], []))
-    assert result.summary["tre"] < 0.7 * tre(phantom, quality="fast")
+    assert refined < 0.7 * tre(phantom, quality="fast", region="lungs")
 
 
 def test_an_image_and_itself_give_no_motion(phantom):

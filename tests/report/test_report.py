@@ -58,7 +58,7 @@ def views_of(result):
 def with_linear_field(result, gradient, shift=0.0):
     grid = lattice_grid(result.fixed_grid, 16.0)
     vectors = (voxel_centres(grid) @ gradient.T + shift).astype(np.float32)
-    return replace(result, deformation=Deformation(Volume(vectors, grid)))
+    return replace(result, deformation=Deformation(Volume(vectors, grid)), body=None, tissue=None)
 
 
 def inside(view):
@@ -70,7 +70,8 @@ def test_the_page_is_offline_and_has_the_verdict_first(result, phantom, tmp_path
     html = (tmp_path / "report.html").read_text("utf-8")
     page = Page(html)
     assert re.search(r'<body>\s*<header class="verdict ok">\s*<h1>Registered</h1>', html)
-    titles = ("Before", "After", "Deformed grid", "det J", "Strain", "Fixed mask", "Moving mask")
+    titles = ("Before", "After", "Before, soft tissue", "After, soft tissue", "Slip layer")
+    titles += ("Deformed grid", "det J", "Strain", "Fixed mask", "Moving mask")
     expected = [f"{title}, {plane}" for title in titles for plane in planes.VIEWS]
     assert [image["alt"] for image in page.all("img")] == expected
     assert all(decoded(image["src"]).std() > 10 for image in page.all("img"))
@@ -99,7 +100,9 @@ def test_planes_are_upright_and_true_to_scale_on_any_grid(result, seed):
     for axis, letter in enumerate("LPS"):
         blob = np.exp(-((offsets - 30 * np.eye(3)[axis]) ** 2).sum(-1) / 200)
         image = Volume(blob.astype(np.float32), grid)
-        ball = replace(result, fixed=image, moving=image, fixed_mask=mask, moving_mask=mask)
+        ball = replace(
+            result, fixed=image, moving=image, fixed_mask=mask, moving_mask=mask, body=None
+        )
         for view in views_of(ball):
             wanted = {"coronal": "SIRL", "sagittal": "SIAP", "axial": "APRL"}[view.plane.name]
             assert view.plane.letters == wanted
@@ -146,6 +149,21 @@ def test_maps_read_true_against_their_colour_bars_and_the_grid_follows_the_field
     # A step to the patient's left grows by a tenth, and rises.
     assert line[33] - line[30] == pytest.approx(GRID_MM * np.array([1.1, -0.12]), abs=0.15)
     assert 0 < line[30, 1] < view.plane.size_mm[0]
+
+
+def test_the_body_is_undimmed_and_the_slip_layer_is_drawn(result):
+    view = views_of(result)[0]
+    ribs = planes.sample(result.fixed, view.plane.points) > 400
+    assert np.median(decoded(view.after())[ribs]) > 240
+    liver = np.abs(planes.sample(result.fixed, view.plane.points) - 90) < 15
+    muscle = np.abs(planes.sample(result.fixed, view.plane.points) - 15) < 15
+    contrasts = [
+        np.median(p[liver]) - np.median(p[muscle])
+        for p in map(decoded, (view.after(), view.after_soft()))
+    ]
+    assert contrasts[1] > 2 * contrasts[0]
+    slipping = planes.sample(result.slip_cells, view.plane.points) > 0.99
+    assert np.median(decoded(view.strain())[slipping], 0) == pytest.approx(pictures.SLIP, abs=8)
 
 
 def test_folds_get_their_own_colour(result):

@@ -9,7 +9,7 @@ from torch import Tensor
 from lipreg.fields.filters import blur, coarsened, local_contrast
 from lipreg.fields.jacobians import damped_inverse, gradients_on
 from lipreg.fields.sampling import Sampler
-from lipreg.registration.body import BLUR_MM
+from lipreg.registration.body import BLUR_MM, Body
 from lipreg.registration.default.refinement import Comparison, Field, Level
 from lipreg.registration.problem import Problem
 from lipreg.registration.scan import REACH
@@ -22,7 +22,7 @@ FADE_FROM, FADE_TO = 0.4, 0.9
 SOFT_TISSUE_HU, SCALE_HU = (-150.0, 250.0), 1100.0
 # From this blur on, a layer is compared on voxels of twice the size.
 HALVED_FROM_MM = 4.0
-UNWARP_DAMPING = 0.02
+UNWARP_DAMPING = 0.02  # keeps the inverse Jacobian finite where a young field folds
 # Round a layer: for its images, and for its field, as the wall may yet move outwards.
 MARGIN_MM, LATTICE_MARGIN_MM = 6.0, 18.0
 
@@ -35,8 +35,8 @@ def in_lungs(problem: Problem, level: Level) -> Comparison:
         coverage, seen = fixed.coverage(points), fixed.sees(points) & moving.sees(mapped)
         return seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
 
-    features = (scan.features(level.blur_mm) for scan in (fixed, moving))
-    return Comparison(next(features), next(features), fixed.coverage, counted)
+    wanted, found = (scan.features(level.blur_mm) for scan in (fixed, moving))
+    return Comparison(wanted, found, fixed.coverage, counted)
 
 
 class Layer:
@@ -48,38 +48,52 @@ class Layer:
 
     def __init__(self, problem: Problem, mask: Tensor, floor: float) -> None:
         self.problem, self._floor = problem, floor
-        fixed, self._moving = problem.bodies
+        fixed = problem.bodies[0]
         part, box = fixed.around(mask, MARGIN_MM)
         self.grid = fixed.around(mask, LATTICE_MARGIN_MM)[0].grid
         self._fixed = replace(part, inside=mask[box].contiguous())
+        self._scales: dict[float, _Scale] = {}
 
     def compare(self, field: Field, level: Level) -> Comparison:
-        halved = level.blur_mm >= HALVED_FROM_MM
-        fixed, moving = (
-            (self._fixed.halved, self._moving.halved) if halved else (self._fixed, self._moving)
-        )
-        grid, gradients = fixed.grid, gradients_on(*field)
-        pulled = moving.pulled(field.on(grid).vectors, grid)
-        sigma = math.sqrt(max(level.blur_mm**2 - (BLUR_MM * (1 + halved)) ** 2, 0))
-        onto = coarsened(grid, level.blur_mm)
-        share = blur(fixed.inside, grid, sigma, onto) if sigma else fixed.inside
-
-        def features(hu: Tensor) -> Sampler:
-            tone = hu.clamp(*SOFT_TISSUE_HU).add_(hu).div_(SCALE_HU)
-            if sigma:
-                tone = blur(tone.mul_(fixed.inside), grid, sigma, onto).div_(share.clamp(min=1e-3))
-            return Sampler(
-                local_contrast(tone, share, onto, REACH * level.blur_mm, self._floor)[None], onto
-            )
-
-        shares = Sampler(share[None], onto)
-
-        def coverage(points: Tensor) -> Tensor:
-            return shares(points)[:, 0]
+        if level.blur_mm not in self._scales:
+            self._scales[level.blur_mm] = _Scale(self._fixed, level.blur_mm, self._floor)
+        scale, moving = self._scales[level.blur_mm], self.problem.bodies[1]
+        grid = scale.body.grid
+        pulled = (moving.halved if scale.is_halved else moving).pulled(field.on(grid).vectors, grid)
 
         def counted(points: Tensor, mapped: Tensor) -> Tensor:
             seen = self.problem.fixed.sees(points) & self.problem.moving.sees(mapped)
-            return seen * ((coverage(points) - FADE_FROM) / (FADE_TO - FADE_FROM)).clamp(0, 1)
+            return seen * ((scale.coverage(points) - FADE_FROM) / (FADE_TO - FADE_FROM)).clamp(0, 1)
 
-        unwarp = damped_inverse(gradients, UNWARP_DAMPING)
-        return Comparison(features(fixed.hu), features(pulled), coverage, counted, unwarp)
+        unwarp = damped_inverse(gradients_on(*field), UNWARP_DAMPING)
+        return Comparison(scale.wanted, scale.features(pulled), scale.coverage, counted, unwarp)
+
+
+class _Scale:
+    """A layer at one blur. Only what lies in the layer is blurred into it."""
+
+    def __init__(self, layer: Body, blur_mm: float, floor: float) -> None:
+        self.is_halved = blur_mm >= HALVED_FROM_MM
+        self.body = body = layer.halved if self.is_halved else layer
+        self._sigma = math.sqrt(max(blur_mm**2 - (BLUR_MM * (1 + self.is_halved)) ** 2, 0))
+        self._grid, self._reach_mm, self._floor = (
+            coarsened(body.grid, blur_mm),
+            REACH * blur_mm,
+            floor,
+        )
+        self._share = self._blurred(body.inside)
+        self._shares = Sampler(self._share[None], self._grid)
+        self.wanted = self.features(body.hu)
+
+    def coverage(self, points: Tensor) -> Tensor:
+        return self._shares(points)[:, 0]
+
+    def features(self, hu: Tensor) -> Sampler:
+        tone = hu.clamp(*SOFT_TISSUE_HU).add_(hu).div_(SCALE_HU)
+        if self._sigma:
+            tone = self._blurred(tone.mul_(self.body.inside)).div_(self._share.clamp(min=1e-3))
+        contrast = local_contrast(tone, self._share, self._grid, self._reach_mm, self._floor)
+        return Sampler(contrast[None], self._grid)
+
+    def _blurred(self, values: Tensor) -> Tensor:
+        return blur(values, self.body.grid, self._sigma, self._grid) if self._sigma else values

@@ -69,7 +69,7 @@ LAYER_LEVELS: dict[Quality, LayerLevels] = {
             (2, 12, 3, 80, 1.5),
         ),
         wall_start=_levels((12, 50, 3, 7000, 20), (6, 30, 3, 1500, 8)),
-        wall=_levels((3, 20, 3, 250, 4), (1.5, 14, 3, 100, 3)),
+        wall=_levels((3, 20, 3, 250, 6), (1.5, 14, 3, 80, 5)),
         organs=_levels((3, 14, 3, 100, 1), (1.5, 10, 3, 50, 1)),
     ),
     "best": LayerLevels(
