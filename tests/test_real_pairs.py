@@ -22,7 +22,7 @@ def registered(name, *inputs):
 
 # Each limit is the documented error and the spread between seeds.
 @pytest.mark.parametrize(
-    ("name", "limit_mm"), [("dirlab-4dct1", 0.94), ("followup", 1.33), ("popi-coarse", 1.42)]
+    ("name", "limit_mm"), [("dirlab-4dct1", 0.94), ("followup", 1.33), ("popi-coarse", 1.39)]
 )
 def test_landmark_error(name, limit_mm):
     assert registered(name).summary["tre"] < limit_mm

@@ -28,11 +28,8 @@ class Reach:
         grid = self._distances.grid
         voxels = grid.to_index(points).round().clip(0, np.array(grid.shape) - 1)
         mm = self._distances.array[tuple(voxels.astype(int).T)]
-        mm = np.where(
-            self._mask.grid.contains(points),
-            mm,
-            mm + np.linalg.norm(points - grid.to_world(voxels), axis=1),
-        )
+        beyond = np.linalg.norm(points - grid.to_world(voxels), axis=1)
+        mm = mm + beyond * ~self._mask.grid.contains(points)
         if 2 * np.count_nonzero(mm > NEAR_MM) > len(points):
             self._refuse(f"{np.count_nonzero(mm > NEAR_MM)} of the {len(points)} points lie")
         elif (mm > FAR_MM).any():
@@ -44,24 +41,20 @@ class Reach:
             return
         # A contour may be a single voxel, so labels are never thinned out.
         sparse = image if labels else _thinned(image)
-        far = resample(
-            Volume(self._distances.array > NEAR_MM, self._distances.grid),
-            sparse.grid,
-            labels=True,
-            fill=True,
-        ).array
+        distances = self._distances
+        far = Volume(distances.array > NEAR_MM, distances.grid)
+        outside = resample(far, sparse.grid, labels=True, fill=True).array
+        present = sparse.array != 0
         if labels:
-            present = sparse.array != 0
             values, which = np.unique(sparse.array[present], return_inverse=True)
-            shares = np.bincount(which, far[present]) / np.bincount(which)
+            shares = np.bincount(which, outside[present]) / np.bincount(which)
             if (shares > 0.5).any():
-                self._refuse(
-                    f"{shares.max():.0%} of label {values[shares.argmax()]:g} in {name} lies"
-                )
-        elif 2 * (outside := np.abs(sparse.array[far]).sum(dtype=float)) > (
-            total := np.abs(sparse.array).sum(dtype=float)
-        ):
-            self._refuse(f"{outside / total:.0%} of {name} lies")
+                label = values[shares.argmax()]
+                self._refuse(f"{shares.max():.0%} of label {label:g} in {name} lies")
+        elif present.any():
+            share = np.average(outside[present], weights=np.abs(sparse.array[present], dtype=float))
+            if share > 0.5:
+                self._refuse(f"{share:.0%} of {name} lies")
 
     def _refuse(self, what: str) -> None:
         message = f"{what} outside the lungs, and this transform was fitted in them alone: {REMEDY}"

@@ -9,9 +9,10 @@ from lipreg.fields.deformation import Deformation
 from lipreg.fields.filters import resize
 from lipreg.fields.repair import hold
 from lipreg.fields.rigid import overall_turn, turned
-from lipreg.fields.sampling import as_tensor, world_points
+from lipreg.fields.sampling import CPU, as_tensor, world_points
 from lipreg.fields.slip import Joined, join, slip_layer, spread
 from lipreg.geometry import Volume
+from lipreg.nn import full_precision
 from lipreg.registration.problem import Fit, Problem
 
 # A field is fitted inside its mask, so the budget is taken from outside it first.
@@ -59,6 +60,7 @@ def _held_in_mask(problem: Problem, fitted: Volume) -> _Held:
     return _Held(lattice, lattice is not fitted)
 
 
+@full_precision(CPU)
 def _held_body(problem: Problem, fit: Fit) -> _Held:
     """Each layer is held by itself, without the patient's turn. Then the two are joined."""
     body, (grid, fine), wall = problem.bodies[0], problem.body_lattices(), fit.wall

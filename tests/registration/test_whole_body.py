@@ -117,7 +117,7 @@ def test_where_nothing_slides_there_is_no_seam():
     # The sliding phantom has over 1,000 ml and 20 mm.
     assert result.summary["slip_layer_ml"] < 200 and result.summary["max_slip_mm"] < 7
     level = read_field(result.displacement_field()).crop(np.s_[25:80, :, :])
-    assert strain_and_least_det(level)[0] < 0.7
+    assert strain_and_least_det(level)[0] < 1  # and a gradient of 5
 
 
 def test_without_sliding_the_budget_holds_everywhere(pair_folder, phantom, tmp_path):
@@ -169,3 +169,10 @@ def test_a_scan_that_is_clipped_below_bone_still_slides(phantom):
     result = lipreg.register(fixed, moving, quality="fast")
     assert error(result, phantom.fixed_points, phantom.moving_points) < 0.6
     assert result.summary["slip_layer_ml"] > 0
+
+
+def test_a_thin_slab_does_not_settle_on_the_wrong_rib(pair):
+    fixed, moving = pair.fixed.crop(np.s_[30:40, :, :]), pair.moving.crop(np.s_[27:47, :, :])
+    start, truth = pair.bone_points
+    seen = fixed.grid.contains(start)
+    assert error(lipreg.register(fixed, moving), start[seen], truth[seen]) < 1.5

@@ -8,7 +8,7 @@ from lipreg.registration.default.refinement import Field, Level, refine
 from lipreg.registration.problem import Problem
 
 # A blur of less than this share of a voxel shows the voxels, and not the anatomy.
-LEAST_BLUR_VOXELS = 0.4
+LEAST_BLUR_VOXELS, LEAST_BODY_BLUR_VOXELS = 0.4, 0.5
 ANCHOR = 0.03  # the stiffness that holds a node, about twice what the images give one
 
 
@@ -43,13 +43,12 @@ class Refiner:
 
     def _for_voxels(self, level: Level) -> Level:
         """Coarse voxels hold less detail, and fewer facts to set against bending."""
-        blur_mm = max(level.blur_mm, round(LEAST_BLUR_VOXELS * self.problem.voxel_mm, 1))
+        whole = self.problem.is_whole
+        voxels = LEAST_BODY_BLUR_VOXELS if whole else LEAST_BLUR_VOXELS
+        blur_mm = max(level.blur_mm, round(voxels * self.problem.voxel_mm, 1))
         factor = blur_mm / level.blur_mm
-        if self.problem.is_whole:
-            # The organs have steadied the lungs' edge. Such voxels show no vessels there.
-            return level._replace(
-                blur_mm=blur_mm,
-                rigidity=level.rigidity * factor,
-                rim=min(level.rim + factor - 1, 1),
-            )
-        return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * factor**2)
+        if not whole:
+            return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * factor**2)
+        # The organs have steadied the lungs' edge, and such voxels show no vessels there.
+        rim = min(level.rim + factor - 1, 1)
+        return level._replace(blur_mm=blur_mm, rigidity=level.rigidity * factor, rim=rim)

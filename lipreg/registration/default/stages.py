@@ -50,7 +50,7 @@ SCHEDULES: dict[Quality, Schedule] = {
         [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 2, 4, RIM)],
     ),
 }
-# In a whole body, the levels of the cage take the place of the later networks and the first level.
+# In a whole body, the levels of the cage take the place of the later networks.
 # The wall holds the bones, so it is stiffer.
 LAYER_LEVELS: dict[Quality, LayerLevels] = {
     "fast": LayerLevels(
@@ -97,7 +97,7 @@ def fit_stages(
     (stages, levels), refiner = SCHEDULES[quality], Refiner(problem)
     if problem.is_whole:
         layers = LAYER_LEVELS[quality]
-        stages, levels, lattice = stages[: layers.networks], levels[1:], problem.body_lattices()[0]
+        stages, lattice = stages[: layers.networks], problem.body_lattices()[0]
     else:
         lattice = problem.lattice()
     # A neighbouring phase gives the coarse motion, so the last network is enough.

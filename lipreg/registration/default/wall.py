@@ -62,9 +62,8 @@ def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Fie
 
     def mismatch(field: Field) -> Tensor:
         found = moving.pulled(field.on(grid).vectors, grid).clamp_(-CLIP_HU, CLIP_HU)
-        return (
-            found.sub_(wanted).clamp_(-MISMATCH_HU, MISMATCH_HU).div_(NOISE_HU).square_().log1p_()
-        )
+        apart = found.sub_(wanted).clamp_(-MISMATCH_HU, MISMATCH_HU)
+        return apart.div_(NOISE_HU).square_().log1p_()
 
     def seen(field: Field) -> Tensor:
         mapped = world_points(sparse, problem.device) + field.on(sparse).vectors.movedim(0, -1)
@@ -96,13 +95,11 @@ def without_seam(organs: Field, wall: Field, depth: Volume) -> tuple[Field, Fiel
     sums = torch.cat([band, band * (organs.vectors - wall.vectors)])
     total, *parts = (blur(part, grid, SEAM_BLUR_MM, grid) for part in sums)
     jump = torch.stack(parts).div_(total.clamp(min=1e-3))
-    closed = (
-        (SLIDES_FROM_MM - jump.square().sum(0).sqrt()) / (SLIDES_FROM_MM - STICKS_TO_MM)
-    ).clamp_(0, 1)
+    length = jump.square().sum(0).sqrt()
+    closed = ((SLIDES_FROM_MM - length) / (SLIDES_FROM_MM - STICKS_TO_MM)).clamp_(0, 1)
     jump.mul_(closed.mul_(total.mul_(SEAM_GAIN).clamp_(max=1)))
-    return Field(organs.vectors - ORGANS_SHARE * jump, grid), Field(
-        wall.vectors + (1 - ORGANS_SHARE) * jump, grid
-    )
+    inner, outer = organs.vectors - ORGANS_SHARE * jump, wall.vectors + (1 - ORGANS_SHARE) * jump
+    return Field(inner, grid), Field(outer, grid)
 
 
 def _sharpened(excess: Tensor) -> Tensor:
