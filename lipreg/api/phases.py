@@ -11,8 +11,9 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from lipreg.anatomy.kinds import default_fill, looks_like_labels
-from lipreg.api.register import load_scans, register_scans
+from lipreg.api.register import register_scans
 from lipreg.api.result import Result
+from lipreg.api.scans import load_scans
 from lipreg.errors import InputError, RegistrationError
 from lipreg.fields.resample import check_overlap, resample
 from lipreg.geometry import Volume

@@ -1,28 +1,26 @@
 """Register one pair of images."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from lipreg.anatomy.lungs import Anatomy
 from lipreg.api.result import Result
-from lipreg.errors import InputError, RegistrationError
+from lipreg.api.scans import load_scans
+from lipreg.errors import RegistrationError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.figures import LandmarkErrors
 from lipreg.fields.metrics import boxed_determinant, landmark_errors, volume_change
-from lipreg.fields.resample import mask_on
 from lipreg.fields.rigid import degrees_of
-from lipreg.geometry import Volume
 from lipreg.io.images import ImageLike, read_volume, source_files
 from lipreg.io.points import PointsLike, read_point_pairs
-from lipreg.nn import choose_device, fitting
+from lipreg.nn import fitting
 from lipreg.registration.methods import GUARANTEED, METHODS
 from lipreg.registration.problem import Fit, Problem
-from lipreg.registration.scan import WINDOWS_HU, Scan, prepare
+from lipreg.registration.scan import Scan
 from lipreg.registration.settings import Settings
 from lipreg.registration.similarity import body_residual
 from lipreg.registration.summary import BodyFigures, Summary
@@ -109,57 +107,8 @@ def register_scans(
     files = [path.absolute() for source in sources for path in source_files(source)]
     masks, images = (fixed.region, moving.region), (fixed.source, moving.source)
     body = problem.bodies[0].mask if problem.is_whole else None
-    return Result(
-        verified.deformation,
-        *masks,
-        summary,
-        fit.losses,
-        *images,
-        landmarks,
-        files,
-        body,
-        verified.tissue,
-    )
-
-
-def load_scans(
-    images: dict[str, Volume], masks: Sequence[ImageLike | None], settings: Settings
-) -> Iterator[Scan]:
-    """Each named image with its given mask, or with the one found in it, ready for the fit."""
-    device, region = choose_device(settings.device), settings.region
-    anatomies = {
-        name: Anatomy(image, f"{name} image")
-        for (name, image), mask in zip(images.items(), masks, strict=True)
-        if mask is None and region == "body"
-    }
-    # The paper's methods never leave their masks.
-    is_default = settings.method in GUARANTEED
-    # Where nothing is given and lungs show, they lead the fit of the body.
-    if (
-        is_default
-        and len(anatomies) == len(images)
-        and all(a.has_lungs for a in anatomies.values())
-    ):
-        region = "auto"
-    for (name, image), given in zip(images.items(), masks, strict=True):
-        if given is None:
-            anatomy = anatomies.pop(name, None) or Anatomy(image, f"{name} image")
-            mask = anatomy.body() if region == "body" else anatomy.lungs()
-        else:
-            mask = _given_mask(given, image, name)
-        window = WINDOWS_HU["body" if region == "body" else "lungs"]
-        with fitting(device):
-            scan = prepare(image, mask, name, window, device, whole=is_default and region == "auto")
-        yield scan
-
-
-def _given_mask(mask: ImageLike, image: Volume, name: str) -> Volume:
-    given = read_volume(mask, name=f"{name} mask")
-    region = mask_on(given, image.grid)
-    if not region.array.any():
-        cause = f"lies outside the {name} image" if given.array.any() else "is empty"
-        raise InputError(f"the {name} mask {cause}")
-    return region
+    deformation, tissue = verified.deformation, verified.tissue
+    return Result(deformation, *masks, summary, fit.losses, *images, landmarks, files, body, tissue)
 
 
 def _summary(
@@ -208,10 +157,9 @@ def _body_figures(problem: Problem, verified: Verified) -> BodyFigures:
     if verified.tissue is None:
         return {}
     (turn, layer), scans = verified.tissue, (problem.fixed, problem.moving)
+    mm3 = np.count_nonzero(layer.array) * layer.grid.voxel_volume if layer else 0
     return {
-        "slip_layer_ml": int(np.count_nonzero(layer.array)) * layer.grid.voxel_volume / 1e3
-        if layer
-        else 0.0,
+        "slip_layer_ml": float(mm3 / 1000),
         "max_slip_mm": verified.max_slip_mm,
         "turn_degrees": degrees_of(turn),
         "residual_hu_before": body_residual(*scans, None),

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from lipreg.fields.cells import Cells, Measure
-from lipreg.fields.certificate import least_determinants, peak, rounding_strain, shortfall
+from lipreg.fields.certificate import least_determinants, peak, rounding_strain, shortfall, unproven
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.jacobians import Gradients, squeeze, strain
 from lipreg.fields.sampling import CPU, as_tensor, chunk_size
@@ -20,6 +20,8 @@ NEARLY_FULL, AIMED_LOAD = 0.98, 0.96
 STRONG_PULL, STRONG_STEPS = 4.0, 15
 # A repair stops after this many steps, or this many visits to cells.
 MAX_STEPS, MAX_VISITS = 200, 1.5e6
+HARMLESS_EXCESS = 1.002  # shrinking by this moves no tissue by more than about 0.1 mm
+LEAST_DET = 0.01  # above what rounding on the voxels can take away
 # Unfolding aims this far above the det J that it needs. Momentum spreads a long fold quickly.
 OVERSHOOT, MOMENTUM = 0.05, 0.9
 SHEAR_MM = 1.0  # across a cell; from here on it moves along its shear as readily as across it
@@ -31,8 +33,8 @@ def hold(
     """A field near `field` that cannot fold and keeps its strain within `budget`.
 
     Cells that break a limit contract towards their mean displacement, from coarse to fine. Nodes
-    with high `weights` move least. One global factor then removes what excess is left. A field
-    that is within the limits, or not finite, is returned itself.
+    with high `weights` move least. If unfolding cannot finish the work, one global factor does.
+    A field that is within the limits, or not finite, is returned itself.
     """
     # The lattice is rounded when it is shrunk, turned and halved, and the voxels after that.
     rounding = 4 * rounding_strain(field, voxel_mm)
@@ -56,7 +58,13 @@ def hold(
             relaxed = _contracted(coarse, weights[box], limits)
             change = Deformation(Volume(relaxed.array - coarse.array, coarse.grid))
             field = Volume(field.array + change.dense(field.grid).array, field.grid)
-    return _shrunk(field, weights, excess(field))
+    if (over := excess(field)) > HARMLESS_EXCESS:
+        # A squeeze beyond its limit need not fold, and mending what does moves far less tissue.
+        cells = Cells(Volume(field.array.copy(), field.grid))
+        stuck = unfold(cells, unproven(cells, cells.ceilings(), rounding), LEAST_DET, rounding)
+        if not len(stuck) and peak(cells, cells.ceilings(), strain) <= limits[strain]:
+            return cells.field()
+    return _shrunk(field, weights, over)
 
 
 def unfold(

@@ -15,12 +15,11 @@ from lipreg.fields.certificate import (
     rounding_strain,
 )
 from lipreg.fields.filters import blur, resize
-from lipreg.fields.repair import unfold
+from lipreg.fields.repair import LEAST_DET, unfold
 from lipreg.fields.sampling import Lookup, as_tensor
 from lipreg.geometry import Grid, Volume, bounding_box, halved_cells
 
 LAYER_MM = 6.0
-LEAST_DET = 0.01  # above what rounding on the voxels can take away
 # Where det J falls below this, the fields cross by so much that the layer is widened first.
 DEEP_FOLD = -1.0
 # The layer is widened by the first blur, within the second of a fold. Both are in mm, along the
@@ -78,11 +77,9 @@ def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: floa
     for attempt in range(1, ATTEMPTS + 1):
         if len(stubborn):
             steep, least = blend(_widen(share, cells, stubborn, attempt))
-        if not len(
-            stubborn := unfold(
-                cells, steep[least < LEAST_DET], LEAST_DET, rounding, UNFOLDING_STEPS
-            )
-        ):
+        short = steep[least < LEAST_DET]
+        stubborn = unfold(cells, short, LEAST_DET, rounding, UNFOLDING_STEPS)
+        if not len(stubborn):
             break
     (sliding,) = (slips > LEAST_SLIP_MM).nonzero(as_tuple=True)
     return Joined(cells.field(), sliding.numpy(), slips[sliding].numpy())

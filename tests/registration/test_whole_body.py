@@ -176,3 +176,10 @@ def test_a_thin_slab_does_not_settle_on_the_wrong_rib(pair):
     start, truth = pair.bone_points
     seen = fixed.grid.contains(start)
     assert error(lipreg.register(fixed, moving), start[seen], truth[seen]) < 1.5
+
+
+def test_a_smooth_field_keeps_the_lungs_right_in_the_deepest_breath():
+    deep = breathing_phantom(spacing=3.0, motion=3)
+    smooth = lipreg.register(deep.fixed, deep.moving, sliding=False)
+    assert error(smooth, deep.fixed_points, deep.moving_points) < 0.5
+    assert tissue_strain(smooth) <= 2 and smooth.summary["fold_free"]

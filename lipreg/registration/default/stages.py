@@ -106,10 +106,8 @@ def fit_stages(
         problem, _start(problem, coarsened(lattice, NODES_MM)), stages, network
     )
     if not problem.is_whole:
-        return Fit(
-            refiner.lungs(field, levels).on(lattice).volume(), losses + refiner.losses, bounds
-        )
-
+        fitted = refiner.lungs(field, levels).on(lattice).volume()
+        return Fit(fitted, losses + refiner.losses, bounds)
     organs, wall = fit_layers(refiner, field, layers, levels, sliding=sliding)
     return Fit(organs, losses + refiner.losses, bounds, wall)
 
