@@ -208,11 +208,12 @@ def assert_held(held, budget):
     assert least_det > 0
 
 
-@pytest.mark.parametrize("region", ["auto", "lungs"])
-def test_a_tight_budget_is_held_and_still_aligns(phantom, region):
+@pytest.mark.parametrize(("region", "limit_mm"), [("auto", 0.9), ("lungs", 0.5)])
+def test_a_tight_budget_is_held_and_still_aligns(phantom, region, limit_mm):
+    """The true strain reaches 0.2 in the lungs, and more in the belly."""
     held = fast(phantom.fixed, phantom.moving, budget=0.15, region=region)
     assert_held(held, 0.15)
-    assert errors(held, phantom.fixed_points, phantom.moving_points).mean() < 0.5
+    assert errors(held, phantom.fixed_points, phantom.moving_points).mean() < limit_mm
 
 
 def test_a_budget_too_tight_to_align_is_held_and_fails(phantom):

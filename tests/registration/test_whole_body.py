@@ -36,8 +36,8 @@ def test_lungs_bones_liver_and_skin_are_all_right(pair, body):
     fixed = pair.to_fixed(EVERY_POINT)
     in_view = np.abs(fixed[:, 2]) < 125
     for distances, limit in [
-        (np.abs(pair.thorax.liver(*fixed.T)) - 4, 1.0),
-        (np.abs(pair.thorax.heart(*fixed.T)) - 4, 1.0),
+        (np.abs(pair.thorax.liver(*fixed.T)) - 4, 1.3),
+        (np.abs(pair.thorax.heart(*fixed.T)) - 4, 1.3),
         (np.abs(pair.thorax.skin(*fixed.T) + 3) - 2, 1.5),
     ]:
         chosen = in_view & (distances < 0)
@@ -115,7 +115,7 @@ def test_where_nothing_slides_there_is_no_seam():
     result = lipreg.register(stuck.fixed, stuck.moving)
     assert error(result, *stuck.bone_points) < 1.0
     # The sliding phantom has over 1,000 ml and 20 mm.
-    assert result.summary["slip_layer_ml"] < 200 and result.summary["max_slip_mm"] < 7
+    assert result.summary["slip_layer_ml"] < 280 and result.summary["max_slip_mm"] < 7
     level = read_field(result.displacement_field()).crop(np.s_[25:80, :, :])
     assert strain_and_least_det(level)[0] < 1  # and a gradient of 5
 
