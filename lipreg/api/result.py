@@ -114,9 +114,7 @@ class Result(Record):
 
     def slip_layer(self) -> sitk.Image:
         """1 on the fixed grid where the organs slide along the wall, with no budget."""
-        grid = self.fixed_grid
-        layer = self.slip_on(grid)
-        return to_sitk(Volume(layer.view(np.uint8), grid))
+        return to_sitk(Volume(self.slip_on(self.fixed_grid).view(np.uint8), self.fixed_grid))
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""

@@ -78,7 +78,9 @@ def _held_body(problem: Problem, fit: Fit) -> _Held:
 
     def held(fitted: Volume, mask: np.ndarray) -> Volume:
         upright, weights = turned(fitted, turn.T), 1 + MASK_WEIGHT * mask
-        lattice = hold(upright, weights, problem.budget, _voxel_mm(problem), problem.device)
+        # Turned back, the values may be far larger, and so may their rounding.
+        budget = problem.budget - 4 * rounding_strain(fitted, _voxel_mm(problem))
+        lattice = hold(upright, weights, budget, _voxel_mm(problem), problem.device)
         return fitted if lattice is upright else turned(lattice, turn)
 
     if not (wall and wall.sliding):

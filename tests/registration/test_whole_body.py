@@ -9,6 +9,7 @@ import lipreg
 from lipreg.cli import main
 from lipreg.geometry import Grid, Volume
 from lipreg.io.fields import read_field
+from lipreg.io.images import to_sitk
 from lipreg.phantom import breathing_phantom
 from lipreg.registration.lungs import find_body
 from tests.analytic import forward_gradients, strain_and_least_det, tissue_strain, voxel_centres
@@ -183,3 +184,13 @@ def test_a_smooth_field_keeps_the_lungs_right_in_the_deepest_breath():
     smooth = lipreg.register(deep.fixed, deep.moving, sliding=False)
     assert error(smooth, deep.fixed_points, deep.moving_points) < 0.5
     assert tissue_strain(smooth) <= 2 and smooth.summary["fold_free"]
+
+
+def test_a_flipped_and_permuted_file_keeps_its_layer_through_saving(pair, body, tmp_path):
+    lipreg.register(sitk.DICOMOrient(to_sitk(pair.fixed), "IRP"), pair.moving).save(tmp_path / "t")
+    other = lipreg.load(tmp_path / "t")
+    assert error(other, pair.fixed_points, body.to_moving(pair.fixed_points)) < 0.02
+    assert lipreg.evaluate(other)["max_strain"] == pytest.approx(other.summary["max_strain"])
+    layers = (sitk.DICOMOrient(r.slip_layer(), "LPS") for r in (other, body))
+    first, second = map(sitk.GetArrayFromImage, layers)
+    assert (first != second).sum() < 0.02 * second.sum()
