@@ -110,6 +110,11 @@ class Volume:
     def crop(self, box: Box) -> "Volume":
         return Volume(self.array[box], self.grid.crop(box))
 
+    def thinned(self, spacing_mm: float) -> "Volume":
+        """A view of every n-th voxel, about `spacing_mm` apart."""
+        steps = voxels_in(spacing_mm, self.grid.spacing)
+        return self.crop(tuple(slice(None, None, step) for step in steps))
+
     def oriented(self, direction: np.ndarray = AXIAL) -> "Volume":
         """A view of the same voxels, flipped and permuted to lie nearest to `direction`."""
         cosines = direction.T @ self.grid.direction

@@ -217,9 +217,7 @@ def _outputs(result: Result, fixed: MetaTensor, moving: MetaTensor) -> dict[str,
 def _window(result: Result) -> Grid:
     """The fixed grid, shifted and widened only as far as it takes to hold the moving region."""
     grid, region = result.fixed_grid, result.body or result.fixed_mask
-    sparse = region.crop(
-        tuple(slice(None, None, n) for n in voxels_in(WINDOW_MM, region.grid.spacing))
-    )
+    sparse = region.thinned(WINDOW_MM)
     step = voxels_in(WINDOW_MM, grid.spacing)
     reached = grid.to_index(
         result.deformation.forward(sparse.grid.to_world(np.argwhere(sparse.array)))

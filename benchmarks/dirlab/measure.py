@@ -73,11 +73,7 @@ def measure(
     start, truth = pair.points
     landmarks: dict[str, Any] = {"fixed_points": start, "moving_points": truth}
     row |= evaluate(transform, **landmarks, mask=masks[0], moving=pair.images[1])
-    before = {
-        **landmark_errors(start, start, truth, pair.images[1].grid),
-        **_beyond_lungs(case, own_masks, None),
-    }
-    row |= {f"{name}_before": value for name, value in before.items()}
+    row |= _unregistered(case, own_masks)
     row |= _beyond_lungs(case, own_masks, deformation)
     if row["folding_ratio"]:
         core = Volume(binary_erosion(masks[0].array, iterations=3), masks[0].grid)
@@ -85,6 +81,16 @@ def measure(
     returned, _ = search(deformation, torch.from_numpy(deformation.forward(start)))
     inverse_error = float(np.linalg.norm(returned.numpy() - start, axis=1).max())
     return {"folding_ratio_eroded": 0.0, "inverse_error": inverse_error} | row
+
+
+@lru_cache(1)
+def _unregistered(case: Case, own_masks: bool) -> dict[str, Any]:
+    """The errors as the scans lie, which are the same for every method and seed."""
+    pair, _ = _load(case, own_masks)
+    start, truth = pair.points
+    landmarks = landmark_errors(start, start, truth, pair.images[1].grid)
+    errors = {**landmarks, **_beyond_lungs(case, own_masks, None)}
+    return {f"{name}_before": value for name, value in errors.items()}
 
 
 def _beyond_lungs(case: Case, own_masks: bool, deformation: Deformation | None) -> dict[str, float]:

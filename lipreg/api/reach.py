@@ -10,7 +10,7 @@ from lipreg.anatomy.hounsfield import hounsfield_offset
 from lipreg.anatomy.kinds import default_fill
 from lipreg.errors import InputError
 from lipreg.fields.resample import resample
-from lipreg.geometry import Volume, voxels_in
+from lipreg.geometry import Volume
 
 STEP_MM = 3.0
 # A mask misses the pleura by up to the first. The hilum lies within the second of it.
@@ -40,7 +40,7 @@ class Reach:
         if not labels and _is_ct(image):
             return
         # A contour may be a single voxel, so labels are never thinned out.
-        sparse = image if labels else _thinned(image)
+        sparse = image if labels else image.thinned(STEP_MM)
         distances = self._distances
         far = Volume(distances.array > NEAR_MM, distances.grid)
         outside = resample(far, sparse.grid, labels=True, fill=True).array
@@ -64,15 +64,10 @@ class Reach:
 
     @cached_property
     def _distances(self) -> Volume:
-        sparse = _thinned(self._mask)
+        sparse = self._mask.thinned(STEP_MM)
         return Volume(
             ndimage.distance_transform_edt(~sparse.array, sparse.grid.spacing), sparse.grid
         )
-
-
-def _thinned(volume: Volume) -> Volume:
-    steps = voxels_in(STEP_MM, volume.grid.spacing)
-    return volume.crop(tuple(slice(None, None, step) for step in steps))
 
 
 def _is_ct(image: Volume) -> bool:

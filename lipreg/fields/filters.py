@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.fields.sampling import as_tensor, empty
-from lipreg.geometry import Grid
+from lipreg.fields.sampling import CPU, as_tensor, empty
+from lipreg.geometry import Grid, Volume
 
 # Outputs of one product. A CPU gains by skipping a band's zeros, and a GPU by fewer launches.
 _BLOCKS = {"cpu": 32, "cuda": 1024}
@@ -45,6 +45,11 @@ def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
     """
     matrices = map(_catmull_rom, grid.shape, grid.positions_of(onto))
     return separable(field, [as_tensor(matrix, field.device) for matrix in matrices])
+
+
+def resize_volume(volume: Volume, onto: Grid, device: torch.device = CPU) -> Tensor:
+    """`resize` for a volume of one channel."""
+    return resize(as_tensor(volume.array, device)[None], volume.grid, onto)[0]
 
 
 def local_contrast(

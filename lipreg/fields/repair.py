@@ -20,6 +20,8 @@ NEARLY_FULL, AIMED_LOAD = 0.98, 0.96
 STRONG_PULL, STRONG_STEPS = 4.0, 15
 # A repair stops after this many steps, or this many visits to cells.
 MAX_STEPS, MAX_VISITS = 200, 1.5e6
+# The lattice is rounded when it is shrunk, turned and halved, and the voxels after that.
+ROUNDINGS = 4
 HARMLESS_EXCESS = 1.002  # shrinking by this moves no tissue by more than about 0.1 mm
 LEAST_DET = 0.01  # above what rounding on the voxels can take away
 # Unfolding aims this far above the det J that it needs. Momentum spreads a long fold quickly.
@@ -36,8 +38,7 @@ def hold(
     with high `weights` move least. If unfolding cannot finish the work, one global factor does.
     A field that is within the limits, or not finite, is returned itself.
     """
-    # The lattice is rounded when it is shrunk, turned and halved, and the voxels after that.
-    rounding = 4 * rounding_strain(field, voxel_mm)
+    rounding = ROUNDINGS * rounding_strain(field, voxel_mm)
     if not np.isfinite(rounding):
         return field
     limits: dict[Measure, float] = {strain: budget - rounding, squeeze: MAX_SQUEEZE - rounding}

@@ -63,6 +63,12 @@ def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:
     return ((a + affine[:, [3]])[:, :, None, None] + planes).movedim(0, -1)
 
 
+def points_at(grid: Grid, indices: Tensor) -> Tensor:
+    """`Grid.to_world` for an (N, 3) tensor of indices, in float32 and on its device."""
+    matrix = as_tensor(grid.affine[:3].T, indices.device)
+    return torch.addmm(matrix[3], indices.float(), matrix[:3])
+
+
 class Sampler:
     """Differentiable lookups in (channels, *grid.shape) values, which continue past the border."""
 

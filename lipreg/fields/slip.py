@@ -14,9 +14,9 @@ from lipreg.fields.certificate import (
     over_budget,
     rounding_strain,
 )
-from lipreg.fields.filters import blur, resize
+from lipreg.fields.filters import blur, resize_volume
 from lipreg.fields.repair import LEAST_DET, unfold
-from lipreg.fields.sampling import Lookup, as_tensor
+from lipreg.fields.sampling import Lookup, as_tensor, points_at
 from lipreg.geometry import Grid, Volume, bounding_box, halved_cells
 
 LAYER_MM = 6.0
@@ -48,7 +48,7 @@ def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: floa
     All grids are in axial order. `fine` is the fields' lattice with some axes' cells halved.
     """
     rounding = max(rounding_strain(field, voxel_mm) for field in (inner, outer))
-    ramp = resize(as_tensor(depth.array)[None], depth.grid, fine)[0]
+    ramp = resize_volume(depth, fine)
     ramp.div_(LAYER_MM).add_(0.5).clamp_(0, 1)
     share = ramp.square().mul_(ramp.mul_(-2).add_(3))
 
@@ -62,9 +62,9 @@ def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: floa
 
     def blend(where: Tensor) -> tuple[Tensor, Tensor]:
         """Blend at some nodes. Returns the cells that may fold, and their least det J."""
-        places, matrix = where.nonzero(), as_tensor(fine.affine[:3].T)
+        places = where.nonzero()
         nodes = places @ places.new_tensor(share.stride())
-        points = torch.addmm(matrix[3], places.float(), matrix[:3])
+        points = points_at(fine, places)
         inside, outside = (lookup(points).T for lookup in lookups)
         part = share.view(-1)[nodes]
         cells.nodes[:, nodes] = outside.lerp(inside, part)
@@ -104,7 +104,7 @@ def corners_of(cells: np.ndarray) -> np.ndarray:
 def spread(inner: Volume, outer: Volume, depth: Volume, budget: float) -> Volume:
     """`join` without a slip layer: a blend so wide that its shear stays near the `budget`."""
     grid = inner.grid
-    inside = resize(as_tensor(depth.array)[None], depth.grid, grid)[0].numpy() > 0
+    inside = resize_volume(depth, grid).numpy() > 0
     signed = np.subtract(
         *(distance_transform_edt(side, grid.spacing) for side in (inside, ~inside))
     )

@@ -10,7 +10,15 @@ from torch import Tensor
 from lipreg.anatomy.coarse import AIR_HU, GAS_HU, IN_PLANE, patient
 from lipreg.anatomy.morphology import dilate
 from lipreg.fields.filters import blur, coarsened, resize, upsample
-from lipreg.fields.sampling import Sampler, as_tensor, floats, rows_of, slabs, world_points
+from lipreg.fields.sampling import (
+    Sampler,
+    as_tensor,
+    floats,
+    points_at,
+    rows_of,
+    slabs,
+    world_points,
+)
 from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
 
 SPACING_MM, BLUR_MM = 3.0, 1.5
@@ -48,11 +56,13 @@ class Body:
         hu, inside, lungs = (blur(part, self.grid, 3**0.5 * BLUR_MM, grid) for part in parts)
         return Body(hu, inside, lungs, grid)
 
-    def around(self, mask: Tensor, margin_mm: float) -> tuple["Body", Box]:
-        """The part that holds a soft mask on the grid, and its box."""
-        box = bounding_box(Volume((mask > 0).cpu().numpy(), self.grid), margin_mm)
+    def box_round(self, mask: Tensor, margin_mm: float) -> Box:
+        """The slices that hold a soft mask on the grid."""
+        return bounding_box(Volume((mask > 0).cpu().numpy(), self.grid), margin_mm)
+
+    def crop(self, box: Box) -> "Body":
         hu, inside, lungs = (part[box].contiguous() for part in (self.hu, self.inside, self.lungs))
-        return Body(hu, inside, lungs, self.grid.crop(box)), box
+        return Body(hu, inside, lungs, self.grid.crop(box))
 
     def pulled(self, vectors: Tensor, grid: Grid) -> Tensor:
         """The HU that (3, *grid.shape) `vectors` point to."""
@@ -65,8 +75,7 @@ class Body:
     def points(self, mask: Tensor, most: int) -> Tensor:
         """Evenly chosen voxels of a boolean mask on the grid, as (N, 3) points."""
         voxels = mask.nonzero()
-        matrix = as_tensor(self.grid.affine[:3].T, mask.device)
-        return torch.addmm(matrix[3], voxels[:: len(voxels) // most + 1].float(), matrix[:3])
+        return points_at(self.grid, voxels[:: len(voxels) // most + 1])
 
 
 def see_body(image: Volume, offset: float, lungs: Tensor, lung_grid: Grid) -> Body:

@@ -13,7 +13,7 @@ from lipreg.anatomy.coarse import GAS_HU
 from lipreg.anatomy.hounsfield import hounsfield_offset, padding
 from lipreg.errors import InputError
 from lipreg.fields.filters import blur, coarsened, local_contrast, upsample
-from lipreg.fields.sampling import Sampler, as_tensor, floats
+from lipreg.fields.sampling import Sampler, as_tensor, floats, points_at
 from lipreg.geometry import Grid, Volume, bounding_box
 from lipreg.registration.body import MAX_SPACING_MM, Body, see_body, subdivided_to
 
@@ -93,8 +93,7 @@ class Scan:
         random = torch.rand(count, 4, generator=generator).to(mask.device)
         picks = (torch.arange(count, device=mask.device) + random[:, 3]) * len(voxels) / count
         indices = voxels[picks.long().clamp(max=len(voxels) - 1)] + random[:, :3] - 0.5
-        matrix = as_tensor(grid.affine[:3].T, mask.device)
-        points = torch.addmm(matrix[3], indices, matrix[:3])
+        points = points_at(grid, indices)
         return points[self.sees(points)]
 
     def _normalised(self, blur_mm: float) -> Sampler:

@@ -6,8 +6,8 @@ import numpy as np
 
 from lipreg.fields.certificate import Tissue, prove, rounding_strain
 from lipreg.fields.deformation import Deformation
-from lipreg.fields.filters import resize
-from lipreg.fields.repair import hold
+from lipreg.fields.filters import resize, resize_volume
+from lipreg.fields.repair import ROUNDINGS, hold
 from lipreg.fields.rigid import overall_turn, turned
 from lipreg.fields.sampling import CPU, as_tensor, world_points
 from lipreg.fields.slip import Joined, join, slip_layer, spread
@@ -68,18 +68,14 @@ def _held_body(problem: Problem, fit: Fit) -> _Held:
         resize(part[None], body.grid, grid)[0].cpu().numpy() > 0.5
         for part in (body.inside, body.lungs)
     )
-    organs = (
-        resize(as_tensor(wall.depth.array)[None], wall.depth.grid, grid)[0].numpy() > 0
-        if wall
-        else lungs
-    )
+    organs = resize_volume(wall.depth, grid).numpy() > 0 if wall else lungs
     points = grid.to_world(np.argwhere(inside > organs if wall else inside)[::TURN_STEP])
     turn = overall_turn(wall.field if wall else fit.lattice, points)
 
     def held(fitted: Volume, mask: np.ndarray) -> Volume:
         upright, weights = turned(fitted, turn.T), 1 + MASK_WEIGHT * mask
         # Turned back, the values may be far larger, and so may their rounding.
-        budget = problem.budget - 4 * rounding_strain(fitted, _voxel_mm(problem))
+        budget = problem.budget - ROUNDINGS * rounding_strain(fitted, _voxel_mm(problem))
         lattice = hold(upright, weights, budget, _voxel_mm(problem), problem.device)
         return fitted if lattice is upright else turned(lattice, turn)
 

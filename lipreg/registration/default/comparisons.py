@@ -49,9 +49,8 @@ class Layer:
     def __init__(self, problem: Problem, mask: Tensor, floor: float) -> None:
         self.problem, self._floor = problem, floor
         fixed = problem.bodies[0]
-        part, box = fixed.around(mask, MARGIN_MM)
-        self.grid = fixed.around(mask, LATTICE_MARGIN_MM)[0].grid
-        self._fixed = replace(part, inside=mask[box].contiguous())
+        self.grid = fixed.grid.crop(fixed.box_round(mask, LATTICE_MARGIN_MM))
+        self._fixed = replace(fixed, inside=mask).crop(fixed.box_round(mask, MARGIN_MM))
         self._scales: dict[float, _Scale] = {}
 
     def compare(self, field: Field, level: Level) -> Comparison:

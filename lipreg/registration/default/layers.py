@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lipreg.fields.filters import blur, coarsened, resize
-from lipreg.fields.sampling import as_tensor
+from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.body import SPACING_MM
 from lipreg.registration.default.comparisons import Layer
@@ -57,7 +56,7 @@ def fit_layers(
         return finished(cage).volume(), None
     wall = _fit_wall(refiner, body.with_skin * (1 - cage), lungs, levels)
     depth = corrected_wall(problem, anatomy, organs, wall)
-    mm = resize(as_tensor(depth.array, problem.device)[None], depth.grid, body.grid)[0]
+    mm = resize_volume(depth, body.grid, problem.device)
     inner = finished(((mm - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1))
     inner, outer = without_seam(inner, wall.on(lattice), depth)
     return inner.volume(), Wall(outer.volume(), depth, sliding)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.cage import find_cage
-from lipreg.fields.filters import blur, coarsened, resize
+from lipreg.fields.filters import blur, coarsened, resize_volume
 from lipreg.fields.sampling import as_tensor, world_points
 from lipreg.geometry import Volume
 from lipreg.registration.body import Body
@@ -56,7 +56,9 @@ def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Fie
 
     Each voxel goes to the layer that explains it better. Lung stays inside and bone outside.
     """
-    (fixed, box), moving = problem.bodies[0].around(start.cage, MARGIN_MM), problem.bodies[1]
+    whole, moving = problem.bodies
+    box = whole.box_round(start.cage, MARGIN_MM)
+    fixed = whole.crop(box)
     start = Anatomical(start.cage[box].contiguous(), start.bone[box])
     grid, wanted = fixed.grid, fixed.hu.clamp(-CLIP_HU, CLIP_HU)
 
@@ -90,7 +92,7 @@ def corrected_wall(problem: Problem, start: Anatomical, organs: Field, wall: Fie
 def without_seam(organs: Field, wall: Field, depth: Volume) -> tuple[Field, Field]:
     """Two fields on one grid, drawn together where they differ too little to be sliding."""
     grid = organs.grid
-    mm = resize(as_tensor(depth.array, organs.vectors.device)[None], depth.grid, grid)
+    mm = resize_volume(depth, grid, organs.vectors.device)[None]
     band = mm.div_(SEAM_BAND_MM).square_().neg_().exp_()
     sums = torch.cat([band, band * (organs.vectors - wall.vectors)])
     total, *parts = (blur(part, grid, SEAM_BLUR_MM, grid) for part in sums)
