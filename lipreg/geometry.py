@@ -40,7 +40,7 @@ class Grid:
 
     def to_world(self, indices: ArrayLike) -> np.ndarray:
         """(..., 3) continuous array indices to LPS mm."""
-        return np.asarray(indices) @ self.affine[:3, :3].T + self.affine[:3, 3]
+        return mapped(self.affine, np.asarray(indices))
 
     def to_index(self, points: ArrayLike) -> np.ndarray:
         """(..., 3) LPS mm to continuous array indices."""
@@ -67,6 +67,10 @@ class Grid:
         ranges = [range(n)[part] for n, part in zip(self.shape, box, strict=True)]
         start, step, shape = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
         return self.subgrid(start, step, shape)
+
+    def moved(self, matrix: np.ndarray) -> "Grid":
+        """The same voxels after a rigid motion."""
+        return Grid(self.shape, matrix @ self.affine)
 
     def cell_centres(self) -> "Grid":
         """The grid of the middles of the cells that have these voxels for corners."""
@@ -110,6 +114,10 @@ class Volume:
     def crop(self, box: Box) -> "Volume":
         return Volume(self.array[box], self.grid.crop(box))
 
+    @property
+    def marked_ml(self) -> float:
+        return float(np.count_nonzero(self.array) * self.grid.voxel_volume / 1000)
+
     def thinned(self, spacing_mm: float) -> "Volume":
         """A view of every n-th voxel, about `spacing_mm` apart."""
         steps = voxels_in(spacing_mm, self.grid.spacing)
@@ -124,6 +132,11 @@ class Volume:
         return permuted.crop(
             tuple(slice(None, None, 1 if c > 0 else -1) for c in cosines[range(3), order])
         )
+
+
+def mapped(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """(..., 3) points under a 4 × 4 affine matrix."""
+    return points @ matrix[:3, :3].T + matrix[:3, 3]
 
 
 def halved_cells(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -14,12 +14,12 @@ from lipreg.geometry import voxels_in
 BONE_HU, LEAST_BONE_ML, BONE_GAP_MM = 130.0, 15.0, 4.0
 # Bright tissue this deep in the front of the chest is blood with contrast agent.
 BLOOD_DEPTH_MM = 15.0
-THINNEST_WALL_MM = 14.0  # from the skin to the pleura or the peritoneum
+THINNEST_WALL_MM, TYPICAL_WALL_MM = 14.0, 22.0  # from the skin to the pleura or the peritoneum
 # The cage is found by rolling a ball, which is too wide to pass between two ribs.
 BALL_RADIUS_MM = 20.0
 # The cage reaches this far past the lungs' hull, and this share of the distance from them further.
 HULL_SLACK_MM, FLARE = 3.0, 0.15
-LEAST_WALL_SHARE = 0.1  # of the lungs' volume; a closer crop leaves too little to fit
+LEAST_WALL_SHARE = 0.1  # of the lungs or organs; a closer crop leaves too little to fit
 HULL_STEP = 2  # the hull is smooth, so it is found on fewer voxels
 # What is thinner than twice the first is muscle between a lung and a rib. The second fills grooves.
 SLIVER_MM, GROOVE_MM = 8.0, 12.0
@@ -49,9 +49,7 @@ def find_cage(
         )
     )
     in_front = np.arange(lungs.shape[1])[:, None] < np.nonzero(lungs.any(0))[0].mean()
-    bright = (hu > BONE_HU) & body & ~lungs & ~(in_front & (beyond < -BLOOD_DEPTH_MM))
-    labels, sizes = components(dilate(bright, steps(BONE_GAP_MM)))
-    bone = bright & (sizes * spacing.prod() / 1000 > LEAST_BONE_ML).take(labels)
+    bone = _bone(hu, body & ~lungs & ~(in_front & (beyond < -BLOOD_DEPTH_MM)), spacing)
 
     deep = erode(body, steps(THINNEST_WALL_MM) * IN_PLANE)
     free = deep & ~bone & (beyond < HULL_SLACK_MM + FLARE * distance) | lungs
@@ -63,6 +61,26 @@ def find_cage(
     if np.count_nonzero(body > inside) < LEAST_WALL_SHARE * np.count_nonzero(lungs):
         return None
     return Cage(inside, bone & ~erode(inside, steps(SLIVER_MM)))
+
+
+def find_cavity(hu: np.ndarray | None, body: np.ndarray, spacing: np.ndarray) -> Cage | None:
+    """`find_cage` where no lungs show. Without `hu`, as in MR, only the skin tells."""
+    bone = np.zeros_like(body) if hu is None else _bone(hu, body, spacing)
+    ball, sliver = (voxels_in(mm, spacing) for mm in (BALL_RADIUS_MM, SLIVER_MM))
+    free = erode(body, voxels_in(TYPICAL_WALL_MM, spacing) * IN_PLANE) & ~bone
+    labels, sizes = components(erode(free, ball))
+    if not sizes.any():
+        return None
+    inside = filled(closed(dilate(labels == sizes.argmax(), ball), voxels_in(GROOVE_MM, spacing)))
+    if np.count_nonzero(body > inside) < LEAST_WALL_SHARE * np.count_nonzero(inside):
+        return None
+    return Cage(inside, bone & ~erode(inside, sliver))
+
+
+def _bone(hu: np.ndarray, allowed: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    bright = (hu > BONE_HU) & allowed
+    labels, sizes = components(dilate(bright, voxels_in(BONE_GAP_MM, spacing)))
+    return bright & (sizes * spacing.prod() / 1000 > LEAST_BONE_ML).take(labels)
 
 
 def _beyond_hull(lungs: np.ndarray, spacing: np.ndarray) -> np.ndarray:

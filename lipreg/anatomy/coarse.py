@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from lipreg.anatomy.hounsfield import hounsfield_offset, padding
+from lipreg.anatomy.hounsfield import AIR_HU, GAS_HU, WATER_HU
 from lipreg.anatomy.morphology import box_sums, components, dilate, erode, filled
-from lipreg.geometry import Box, Volume, bounding_box, voxels_in
+from lipreg.anatomy.reading import Reading
+from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
 
 COARSE_MM = 3.0
-AIR_HU, GAS_HU, WATER_HU = -1000.0, -300.0, 0.0
 # Lung is at most this dense, and this much lighter than the densest tissue of a clipped scan.
 DENSEST_LUNG_HU, LIGHTER_BY_HU = -200.0, 50.0
 # Air that is clipped or padded lies within this of -1000 HU on average. Anything solid lies above.
@@ -28,6 +28,7 @@ class CoarseCT:
     """A CT turned to axial order, cropped to its tissue and averaged in blocks."""
 
     volume: Volume
+    axes: np.ndarray  # the patient's, as `Volume.oriented` takes them
     offset: float
     missing: np.ndarray  # fine voxels of the box without data
     box: Box
@@ -35,14 +36,14 @@ class CoarseCT:
     spacing: np.ndarray
     hu: np.ndarray  # clipped to the range from air to water
     void: np.ndarray  # coarse voxels without data
+    is_shaded: bool
 
     @classmethod
-    def of(cls, volume: Volume) -> "CoarseCT | None":
-        offset = hounsfield_offset(volume)
-        if offset is None:
+    def of(cls, reading: Reading, axes: np.ndarray) -> "CoarseCT | None":
+        if (offset := reading.offset) is None:
             return None
-        axial = volume.oriented()
-        missing = padding(axial, offset)
+        axial = reading.values.oriented(axes)
+        missing = reading.missing.oriented(axes).array if reading.missing else None
         tissue = axial.array > offset + GAS_HU
         if missing is not None:
             tissue[missing] = False
@@ -55,11 +56,19 @@ class CoarseCT:
         beyond = _empty_columns(array, offset) & ~tissue[box].any(0)
         missing = np.broadcast_to(beyond, array.shape) if missing is None else missing | beyond
         void = missing[:: block[0], :: block[1], :: block[2]].copy()
-        return cls(volume, offset, missing, box, block, block * axial.grid.spacing, hu, void)
+        spacing = block * axial.grid.spacing
+        return cls(
+            reading.values, axes, offset, missing, box, block, spacing, hu, void, reading.is_shaded
+        )
 
     @property
     def voxel_ml(self) -> float:
         return float(self.spacing.prod()) / 1000
+
+    @property
+    def grid(self) -> Grid:
+        fine = self.volume.oriented(self.axes).grid.crop(self.box)
+        return fine.subgrid((self.block - 1) / 2, self.block, self.hu.shape)
 
     @cached_property
     def aerated(self) -> np.ndarray:
@@ -76,7 +85,7 @@ class CoarseCT:
         depth = box_sums(mask, np.full(3, 3)) / np.float32(27) + np.float32(0.2) * mask
         depth[barred] = 0
         result = Volume(np.zeros_like(self.volume.array, bool), self.volume.grid)
-        values, out = self.volume.oriented().array[self.box], result.oriented().array[self.box]
+        values, out = (part.oriented(self.axes).array[self.box] for part in (self.volume, result))
         along_z, along_y, along_x = map(_interpolation, values.shape, self.block)
         for z, weights in enumerate(along_z):
             (layers,) = weights.nonzero()

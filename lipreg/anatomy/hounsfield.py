@@ -1,9 +1,10 @@
-"""Recognise CT numbers, and the voxels of a CT that hold no data."""
+"""Recognise CT numbers."""
 
 import numpy as np
 
 from lipreg.geometry import Volume
 
+AIR_HU, GAS_HU, WATER_HU = -1000.0, -300.0, 0.0
 OFFSETS = (1024.0, 0.0)
 NO_DATA_HU = -1500.0  # scanners pad with -2000 or less; noisy air stays well above this
 SAMPLES_PER_AXIS = 48
@@ -12,8 +13,9 @@ BINS_HU = (NO_DATA_HU, -500, -250, 250, 500)
 # The least shares of soft tissue and of gas, and by how much the former outnumbers its neighbours.
 LEAST_SOFT, LEAST_GAS, PEAKEDNESS = 0.04, 0.01, 1.5
 BELOW_AIR_HU = -1200  # further than noise takes air
-# An image starts abruptly if this share of its first slice differs so much from the blank ones.
-ABRUPT_SHARE, ABRUPT_HU = 0.1, 700
+# Scatter spreads a cone beam's soft tissue over this range, which holds this share of its view.
+SHADED_HU, LEAST_SHADED = (-450, 300), 0.25
+FAT_HU, LEAST_RANGE_HU = -50, 100  # any CT reaches below the first, and spans the second
 
 
 def hounsfield_offset(volume: Volume) -> float | None:
@@ -35,34 +37,16 @@ def hounsfield_offset(volume: Volume) -> float | None:
         peaked = soft > max(LEAST_SOFT * total, PEAKEDNESS * (light + dense), too_low)
         if peaked and gas > max(LEAST_GAS * total, light):
             return offset
-    return None
+    return 0.0 if _roughly_hounsfield(sample) else None
 
 
-def padding(volume: Volume, offset: float) -> np.ndarray | None:
-    """The voxels that hold no data, or None if there are none.
-
-    These are values far below air, as round the reconstruction circle, and constant slices at an
-    end of the array that cut the anatomy off. Air that was clipped to a constant is data.
-    """
-    missing = np.zeros(volume.array.shape, bool)
-    if not volume.array.min() > offset + NO_DATA_HU:
-        # Against a whole number, an array of integers is compared without a conversion.
-        np.logical_not(volume.array > round(offset + NO_DATA_HU), out=missing)
-    for axis in range(3):
-        for step in (1, -1):
-            slices, flags = (np.moveaxis(a, axis, 0)[::step] for a in (volume.array, missing))
-            flags[: _blank_slices(slices, flags)] = True
-    return missing if missing.any() else None
-
-
-def _blank_slices(slices: np.ndarray, missing: np.ndarray) -> int:
-    """How many constant slices come first, if the image then starts abruptly."""
-    blank = None
-    for count, (plane, absent) in enumerate(zip(slices, missing, strict=True)):
-        values = plane[~absent].astype(np.float32)
-        if not values.size:
-            continue
-        blank = values[0] if blank is None else blank
-        if (values != blank).any():
-            return count if np.mean(np.abs(values - blank) > ABRUPT_HU) > ABRUPT_SHARE else 0
-    return 0
+def _roughly_hounsfield(sample: np.ndarray) -> bool:
+    """Whether signed values are those of a shaded cone-beam CT, or of a crop that shows no gas."""
+    values = sample[sample > max(sample.min(), NO_DATA_HU)]
+    if not values.size:
+        return False
+    low, high = np.percentile(values, (1, 99))
+    tissue = np.mean((values > SHADED_HU[0]) & (values < SHADED_HU[1]))
+    return bool(
+        BELOW_AIR_HU < low < FAT_HU and high > low + LEAST_RANGE_HU and tissue > LEAST_SHADED
+    )

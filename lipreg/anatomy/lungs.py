@@ -9,10 +9,13 @@ from itertools import product
 import numpy as np
 from scipy import ndimage
 
-from lipreg.anatomy.coarse import AIR_HU, COARSE_MM, GAS_HU, WATER_HU, CoarseCT, bulk, patient
-from lipreg.anatomy.morphology import box_sums, closed, components, dilate, erode, filled
+from lipreg.anatomy.coarse import COARSE_MM, CoarseCT, bulk, patient
+from lipreg.anatomy.hounsfield import AIR_HU, GAS_HU, WATER_HU
+from lipreg.anatomy.morphology import box_sums, closed, components, dilate, erode, filled, spanned
+from lipreg.anatomy.outline import outline
+from lipreg.anatomy.reading import Reading
 from lipreg.errors import InputError
-from lipreg.geometry import Volume
+from lipreg.geometry import AXIAL, Volume
 
 # A core is the middle of a pocket of gas: most of a cube of this width round it is aerated.
 WIDER_THAN_TRACHEA_MM, MOSTLY_AERATED = 27.0, 0.75
@@ -35,12 +38,13 @@ NOT_CT = "its values are not those of a CT with air and soft tissue"
 class Anatomy:
     """What one image shows, as booleans on its grid. `name` is for messages."""
 
-    def __init__(self, image: Volume, name: str) -> None:
-        self._ct, self._name = CoarseCT.of(image), name
+    def __init__(self, reading: Reading, name: str, axes: np.ndarray = AXIAL) -> None:
+        self._ct, self._image, self._name = CoarseCT.of(reading, axes), reading.source, name
 
     @property
-    def has_lungs(self) -> bool:
-        return self._lungs is not None
+    def rough_lungs(self) -> Volume | None:
+        """On coarse voxels, if there are any."""
+        return Volume(self._lungs[0], self._ct.grid) if self._ct and self._lungs else None
 
     def lungs(self) -> Volume:
         """The lungs with their vessels, and without the trachea."""
@@ -48,7 +52,7 @@ class Anatomy:
             cause = "it holds no large pocket of gas with the texture of lung"
             raise InputError(
                 f"found no lungs in the {self._name}: {cause if self._ct else NOT_CT}; "
-                "pass masks to register it anyway"
+                'leave out region="lungs" (--region lungs) and the masks, or pass both masks'
             )
         lungs, foreign, pleura_hu = self._lungs
         return self._ct.sharpened(lungs, -np.inf, pleura_hu, barred=foreign & ~lungs)
@@ -56,11 +60,13 @@ class Anatomy:
     def body(self) -> Volume:
         """The patient, filled and without the couch."""
         if (ct := self._ct) is None:
-            raise InputError(f"found no body in the {self._name}: {NOT_CT}")
+            return outline(self._image, self._name)
         solid = ct.hu > GAS_HU
         if self._lungs is not None:
             solid |= dilate(self._lungs[0], ct.steps(COARSE_MM))
         body = patient(solid, ct.spacing)
+        if ct.is_shaded:  # a cone beam's view cuts through pockets of gas
+            body = spanned(body, (1, 2))
         if not body.any():
             raise InputError(f"found no body in the {self._name}: it holds no solid tissue")
         return ct.sharpened(body, (AIR_HU + WATER_HU) / 2, np.inf, barred=np.zeros_like(body))
@@ -115,7 +121,9 @@ def _cores(ct: CoarseCT, air: float) -> tuple[np.ndarray, np.ndarray]:
     for label in np.argsort(-volumes, kind="stable")[: np.count_nonzero(volumes > LEAST_CORE_ML)]:
         box = boxes[label - 1]
         core, start, stop = labels[box] == label, box[0].start, box[0].stop
-        if not _is_parenchyma(ct.hu[box] - air, core, walls[box]):
+        # In a cone beam the room's air is as dense and as uneven as lung.
+        in_room = ct.is_shaded and walls[box][core].mean() < WELL_ENCLOSED
+        if in_room or not _is_parenchyma(ct.hu[box] - air, core, walls[box]):
             others[box] |= core & (volumes[label] > BOWEL_CORE_ML)
             continue
         # A second lung lies beside the largest one; a full stomach lies at its end.

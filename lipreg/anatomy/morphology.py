@@ -53,3 +53,12 @@ def closed(mask: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """`mask` with its grooves filled. What touches the border is taken to continue past it."""
     padded = np.pad(mask, [(n, n) for n in steps], "edge")
     return erode(dilate(padded, steps), steps)[tuple(slice(n, -n) for n in steps)]
+
+
+def spanned(mask: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """`mask`, and all that lies between two parts of it along any of `axes`."""
+    found = mask.copy()
+    for axis in axes:
+        before = np.logical_or.accumulate(mask, axis)
+        found |= before & np.flip(np.logical_or.accumulate(np.flip(mask, axis), axis), axis)
+    return found

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 
 from lipreg.anatomy.kinds import looks_like_labels
 from lipreg.api.result import OTHER_SIDE, Result, open_successful
@@ -24,11 +23,16 @@ from lipreg.io.paths import PathLike, suffix_of
 from lipreg.io.points import PointsLike, points_suffix, read_points, write_points
 
 POINT_SUFFIXES = (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json")
+MAX_LABELS, LABEL_VOXELS = 1000, 20_000  # so many of a label's voxels give its uncertainty
+
+# In mm: for each point, or by label as the mean and the 95th percentile.
+Uncertainty = np.ndarray | dict[int, dict[str, float]]
 
 
 class Carried(NamedTuple):
     values: Volume | np.ndarray
     kind: str  # "image", "labels" or "points"
+    uncertainty: Uncertainty | None = None
 
 
 def apply(
@@ -41,7 +45,8 @@ def apply(
     labels: bool | None = None,
     fill: float | None = None,
     point_units: str | None = None,
-) -> sitk.Image | np.ndarray:
+    return_uncertainty: bool = False,
+) -> Any:
     """An image, or (N, 3) points in LPS mm, carried from one image's space to the other's.
 
     Args:
@@ -51,10 +56,14 @@ def apply(
         to: the space to carry it to, "fixed" or "moving". Images go to "fixed" by default.
         like, labels, fill: for images, as in `Result.warp`.
         point_units: "lps", "ras", "voxel0" or "voxel1", for points that do not say.
+        return_uncertainty: return a pair, with the error to expect in mm. Points get an (N,)
+            array, and labels a dict of each one's "mean" and "p95".
     """
     options: dict[str, Any] = {"like": like, "labels": labels, "fill": fill}
-    values = carry(transform, source, output, to=to, point_units=point_units, **options).values
-    return to_sitk(values) if isinstance(values, Volume) else values
+    options |= {"to": to, "point_units": point_units}
+    carried = carry(transform, source, output, needs_uncertainty=return_uncertainty, **options)
+    values = to_sitk(carried.values) if isinstance(carried.values, Volume) else carried.values
+    return (values, carried.uncertainty) if return_uncertainty else values
 
 
 def carry(
@@ -64,11 +73,12 @@ def carry(
     *,
     to: str | None,
     point_units: str | None,
+    needs_uncertainty: bool = False,
     **image_options: Any,
 ) -> Carried:
     """`apply`, with word of what the source was taken for."""
     result, files = open_successful(transform)
-    is_points = _is_points(source)
+    is_points, known = _is_points(source), needs_uncertainty or result.expected_errors is not None
     unused = image_options if is_points else {"point_units": point_units}
     if given := [name for name, value in unused.items() if value is not None]:
         raise InputError(f"{given[0]} does not apply to {'points' if is_points else 'an image'}")
@@ -77,14 +87,19 @@ def carry(
     files += source_files(source) + source_files(image_options["like"])
     with nullcontext() if output is None else staged_file(output, inputs=files) as stage:
         if is_points:
-            points = _carry_points(result, source, to, point_units)
+            points, in_fixed = _carry_points(result, source, to, point_units)
+            errors = result.uncertainty_at(in_fixed) if known else None
             if stage:
-                write_points(stage, points)
-            return Carried(points, "points")
+                write_points(stage, points, errors)
+            return Carried(points, "points", errors)
         image, labels = _carry_image(result, source, to or "fixed", **image_options)
+        if needs_uncertainty and not labels:
+            raise InputError("an image that is not a label map has the result's own uncertainty()")
         if stage:
             write_volume(stage, image)
-        return Carried(image, "labels" if labels else "image")
+        if labels is None:
+            return Carried(image, "image")
+        return Carried(image, "labels", _by_label(result, labels) if known else None)
 
 
 def _is_points(source: Any) -> bool:
@@ -93,7 +108,10 @@ def _is_points(source: Any) -> bool:
     return isinstance(source, list) or getattr(source, "ndim", 3) < 3
 
 
-def _carry_points(result: Result, source: Any, to: str | None, units: str | None) -> np.ndarray:
+def _carry_points(
+    result: Result, source: Any, to: str | None, units: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The carried points, and whichever lie in the fixed image."""
     # ITK carries points against the images' direction, so either default would mislead someone.
     if to is None:
         raise InputError(
@@ -103,7 +121,9 @@ def _carry_points(result: Result, source: Any, to: str | None, units: str | None
     result.grid_of(to)
     side = OTHER_SIDE[to]
     points = read_points(source, result.grid_of(side), units=units, name=f"{side} points")
-    return result.to_fixed(points) if to == "fixed" else result.to_moving(points)
+    if to == "moving":
+        return result.to_moving(points), points
+    return (carried := result.to_fixed(points)), carried
 
 
 def _carry_image(
@@ -114,8 +134,27 @@ def _carry_image(
     like: ImageLike | None,
     labels: bool | None,
     fill: float | None,
-) -> tuple[Volume, bool]:
+) -> tuple[Volume, Volume | None]:
+    """The carried image, and for a label map whichever of the two lies in the fixed image."""
     grid = None if like is None else read_volume(like, name="reference image").grid
     image = read_volume(source)
     labels = looks_like_labels(image) if labels is None else labels
-    return result.warp_volume(image, to=to, grid=grid, labels=labels, fill=fill), labels
+    carried = result.warp_volume(image, to=to, grid=grid, labels=labels, fill=fill)
+    return carried, (carried if to == "fixed" else image) if labels else None
+
+
+def _by_label(result: Result, labels: Volume) -> dict[int, dict[str, float]]:
+    voxels = np.flatnonzero(labels.array)
+    values = labels.array.ravel()[voxels]
+    figures = {}
+    if len(present := np.unique(values)) > MAX_LABELS:
+        return {}
+    for label in present:
+        own = voxels[values == label]
+        indices = np.unravel_index(own[:: len(own) // LABEL_VOXELS + 1], labels.grid.shape)
+        errors = result.uncertainty_at(labels.grid.to_world(np.transpose(indices)))
+        figures[label.item()] = {
+            "mean": float(errors.mean()),
+            "p95": float(np.percentile(errors, 95)),
+        }
+    return figures

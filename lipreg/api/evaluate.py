@@ -12,7 +12,7 @@ from lipreg.fields.deformation import Deformation
 from lipreg.fields.metrics import dense_determinant, folded_voxels, landmark_errors, volume_change
 from lipreg.fields.resample import check_overlap, mask_on, resample
 from lipreg.fields.sampling import CPU, as_tensor, values_at
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid, Volume, mapped
 from lipreg.io import itk, nifti
 from lipreg.io.fields import read_field
 from lipreg.io.images import ImageLike, read_volume
@@ -63,17 +63,21 @@ def evaluate(
     with full_precision(CPU):
         if fixed_points is not None and moving_points is not None:
             points = {"fixed": fixed_points, "moving": moving_points}
-            figures |= _landmark_figures(deformation.lattice, grid, images, points, point_units)
+            figures |= _landmark_figures(deformation, grid, images, points, point_units)
         if fixed_labels is not None and moving_labels is not None:
             labels = _read_labels(fixed_labels, "fixed"), _read_labels(moving_labels, "moving")
             if "moving" in images:
                 check_overlap(labels[1].grid, images["moving"], "the moving label map", "moving")
             figures |= _label_figures(deformation, grid, *labels)
         gradient, fold_free = prove(deformation.lattice, within=grid)
+        strain = prove(deformation.lattice, tissue=tissue).max_strain if tissue else gradient
+        if deformation.pose is not None:
+            # With the pose's turn R, the gradient is R J - I, which is as long as J - Rᵀ.
+            gradient = prove(
+                deformation.lattice, tissue=Tissue(deformation.pose[:3, :3].T, None)
+            ).max_strain
         return figures | {
-            "max_strain": prove(deformation.lattice, tissue=tissue).max_strain
-            if tissue
-            else gradient,
+            "max_strain": strain,
             "max_gradient": gradient,
             "fold_free": fold_free,
             "folded_voxels": 0 if fold_free else folded_voxels(deformation, grid),
@@ -94,7 +98,7 @@ def _open(transform: Any) -> tuple[Deformation, Grid, dict[str, Grid], Tissue | 
 
 
 def _landmark_figures(
-    lattice: Volume,
+    deformation: Deformation,
     grid: Grid,
     images: dict[str, Grid],
     points: dict[str, PointsLike],
@@ -116,7 +120,10 @@ def _landmark_figures(
             f"{outside.argmax() + 1}; it may be cropped or lie on the moving image, or the points "
             "may be in other units"
         )
-    errors = landmark_errors(start, start + values_at(lattice, start), truth, grids[1])
+    # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
+    ends = start + values_at(deformation.lattice, start)
+    ends = ends if deformation.pose is None else mapped(deformation.pose, ends)
+    errors = landmark_errors(start, ends, truth, grids[1])
     return {
         "landmarks": len(start),
         **{k: value for k, value in errors.items() if "moving" in images or "snapped" not in k},

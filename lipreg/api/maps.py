@@ -133,7 +133,10 @@ def _regions(result: Result, labels: ImageLike | None, fixed: Volume | None) -> 
         if not regions.array.any():
             raise InputError("the label map is empty, or lies outside the fixed image")
         return regions
-    if result.body or result.summary.get("region") != "body":
+    summary = result.summary
+    in_body = summary.get("fitted") == "body"
+    is_body = not summary.get("has_lungs", True) if in_body else summary.get("region") == "body"
+    if not is_body:
         return result.fixed_mask
     if fixed is None:
         raise InputError("this transform's mask is the body: give the images or a label map")

@@ -14,7 +14,14 @@ from lipreg.io.images import write_volume
 # The summary comes last: where it exists, the set is complete.
 REPORT, SUMMARY = "report.html", "summary.json"
 SMALL_OUTPUTS = ("transform.safetensors", SUMMARY)
-ALL_OUTPUTS = ("warped.nii.gz", "displacement.nii.gz", "jacobian.nii.gz", REPORT, *SMALL_OUTPUTS)
+ALL_OUTPUTS = (
+    "warped.nii.gz",
+    "displacement.nii.gz",
+    "jacobian.nii.gz",
+    "uncertainty.nii.gz",
+    REPORT,
+    *SMALL_OUTPUTS,
+)
 FAILURE_OUTPUTS = (REPORT, SUMMARY)
 # A failed fit writes to this subfolder, so it never replaces or joins an earlier result.
 FAILED = "failed"
@@ -28,6 +35,7 @@ def write_outputs(result: Result, folder: Path, *, dense: bool = True) -> None:
         write_volume(folder / "warped.nii.gz", result.warp_volume(result.moving))
         write_field(folder / "displacement.nii.gz", result.deformation.dense(grid))
         write_volume(folder / "jacobian.nii.gz", dense_determinant(result.deformation, grid))
+        write_volume(folder / "uncertainty.nii.gz", result.uncertainty_on(grid))
         result.save_report(folder / REPORT)
     result.save(folder / "transform.safetensors")
     _write_summary(result, folder)

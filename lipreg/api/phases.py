@@ -11,9 +11,9 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from lipreg.anatomy.kinds import default_fill, looks_like_labels
-from lipreg.api.register import register_scans
+from lipreg.api.register import register_sources
 from lipreg.api.result import Result
-from lipreg.api.scans import load_scans
+from lipreg.api.scans import Source
 from lipreg.errors import InputError, RegistrationError
 from lipreg.fields.resample import check_overlap, resample
 from lipreg.geometry import Volume
@@ -81,17 +81,19 @@ def register_phases(
     sources = [*_listed(phases), *_listed(masks)]
 
     began = perf_counter()
-    walk = _walk(reference, len(images))
-    order = [reference, *(phase for phase, _ in walk)]
-    named = {f"phase {phase}": images[phase] for phase in order}
-    scans = load_scans(named, [regions[phase] for phase in order], settings)
-    fixed = next(scans)
+
+    def source(phase: int) -> Source:
+        return Source(f"phase {phase}", images[phase], regions[phase], settings.device)
+
+    fixed = source(reference)
     results: dict[int, Result] = {}
-    for (phase, neighbour), moving in zip(walk, scans, strict=True):
+    for phase, before in _walk(reference, len(images)):
         # A phase on a grid of its own may also have a frame of its own, so it starts afresh.
-        warm = neighbour in results and images[neighbour].grid.matches(images[phase].grid)
-        start = results[neighbour].deformation if warm else None
-        result = register_scans(fixed, moving, settings, began=began, start=start, sources=sources)
+        warm = before in results and images[before].grid.matches(images[phase].grid)
+        neighbour = results[before].deformation if warm else None
+        result = register_sources(
+            fixed, source(phase), settings, began=began, neighbour=neighbour, files=sources
+        )
         if result.summary["status"] != "ok":
             raise RegistrationError(f"phase {phase} failed: {result.summary['reason']}", result)
         results[phase], began = result, perf_counter()

@@ -14,15 +14,19 @@ from lipreg.api.reach import Reach
 from lipreg.errors import InputError, RegistrationError, check_choice
 from lipreg.fields.certificate import Tissue
 from lipreg.fields.deformation import Deformation
+from lipreg.fields.filters import interpolated
 from lipreg.fields.inverse import Inverse, inverse_points
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.resample import check_overlap, resample
+from lipreg.fields.sampling import CPU, as_tensor, values_at
 from lipreg.geometry import Grid, Volume
 from lipreg.io.atomic import staged_file
 from lipreg.io.converters import as_flow_field, as_sitk_transform
 from lipreg.io.images import ImageLike, read_volume, to_sitk
 from lipreg.io.paths import PathLike, as_path
 from lipreg.io.transforms import SavedTransform, read_transform, write_transform
+from lipreg.nn import full_precision
+from lipreg.registration.methods import LINEAR
 from lipreg.registration.record import Record
 from lipreg.report.pair import notebook_view, report_page
 
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
     from deepali.data import FlowField
 
 OTHER_SIDE = {"fixed": "moving", "moving": "fixed"}
+STEPS_PER_MM = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,6 +121,32 @@ class Result(Record):
         """1 on the fixed grid where the organs slide along the wall, with no budget."""
         return to_sitk(Volume(self.slip_on(self.fixed_grid).view(np.uint8), self.fixed_grid))
 
+    def uncertainty(self) -> sitk.Image:
+        """The error to expect at each voxel of the fixed image, in mm."""
+        return to_sitk(self.uncertainty_on(self.fixed_grid))
+
+    def uncertainty_on(self, grid: Grid) -> Volume:
+        """`uncertainty` on a grid with the fixed image's axes, in steps that compress well."""
+        coarse = self._errors().oriented(grid.direction)
+        with full_precision(CPU):
+            values = interpolated(as_tensor(coarse.array), coarse.grid, grid)
+        return Volume(values.mul_(STEPS_PER_MM).round_().div_(STEPS_PER_MM).numpy(), grid)
+
+    def uncertainty_at(self, points: ArrayLike) -> np.ndarray:
+        """The error to expect for each of (N, 3) points of the fixed image, in mm."""
+        array = _as_points(points)
+        return values_at(self._errors(), array)[:, 0].astype(float) if len(array) else np.zeros(0)
+
+    def matrix(self) -> np.ndarray:
+        """Of a rigid or affine result: the 4 × 4 matrix from fixed to moving points, in LPS mm."""
+        if self.summary["method"] not in LINEAR:
+            raise InputError(
+                'this transform is not a matrix: only method "rigid" and "affine" give one'
+            )
+        corners = self.fixed_grid.corners()
+        rows = np.linalg.lstsq(np.c_[corners, np.ones(8)], self.deformation.forward(corners))[0]
+        return np.r_[rows.T, np.eye(1, 4, 3)]
+
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""
         masks, turn = (self.fixed_mask, self.moving_mask), self.tissue.turn if self.tissue else None
@@ -127,6 +158,8 @@ class Result(Record):
             self.body,
             turn,
             self.slip_cells,
+            self.deformation.pose,
+            self.expected_errors,
         )
         with staged_file(path, inputs=self.input_files) as stage:
             write_transform(stage, saved)
@@ -135,6 +168,11 @@ class Result(Record):
         """Write the report, one HTML file that opens offline."""
         with staged_file(path, inputs=self.input_files) as stage:
             stage.write_text(report_page(self), "utf-8", errors="replace")
+
+    def _errors(self) -> Volume:
+        if self.expected_errors is None:
+            raise InputError("this transform was saved without its uncertainty: register again")
+        return self.expected_errors
 
     def _in_reach(self, points: ArrayLike, side: str) -> np.ndarray:
         array = _as_points(points)
@@ -158,7 +196,8 @@ class Result(Record):
         return notebook_view(self)
 
     def __repr__(self) -> str:
-        return f"<lipreg.Result: {self.summary['method']}, {self.summary['status']}>"
+        words = (self.summary.get(key) for key in ("method", "status", "warning"))
+        return f"<lipreg.Result: {', '.join(str(word) for word in words if word)}>"
 
 
 def load(path: PathLike) -> Result:
@@ -167,12 +206,13 @@ def load(path: PathLike) -> Result:
     masks = saved.fixed_mask, saved.moving_mask
     tissue = None if saved.turn is None else Tissue(saved.turn, saved.slip_layer)
     return Result(
-        Deformation(saved.lattice),
+        Deformation(saved.lattice, saved.pose),
         *masks,
         saved.summary,
         saved.losses,
         body=saved.body,
         tissue=tissue,
+        expected_errors=saved.uncertainty,
     )
 
 

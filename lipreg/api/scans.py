@@ -1,53 +1,151 @@
 """From images and masks as they were given to scans, and so to what is fitted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
 
 from lipreg.anatomy.lungs import Anatomy
+from lipreg.anatomy.reading import Reading
+from lipreg.api.masks import check_same_part, check_sides, given_mask, leaves_out_lung
 from lipreg.errors import InputError
-from lipreg.fields.resample import mask_on
-from lipreg.geometry import Volume
-from lipreg.io.images import ImageLike, read_volume
-from lipreg.nn import choose_device, fitting
-from lipreg.registration.methods import GUARANTEED
-from lipreg.registration.scan import WINDOWS_HU, Scan, prepare
+from lipreg.fields.deformation import Deformation
+from lipreg.fields.resample import resample
+from lipreg.fields.rigid import nearest_turn
+from lipreg.geometry import AXIAL, Volume
+from lipreg.io.images import ImageLike
+from lipreg.nn import choose_device
+from lipreg.registration.methods import LINEAR, PAPERS
+from lipreg.registration.problem import Problem
+from lipreg.registration.scan import Scan, prepare
 from lipreg.registration.settings import Settings
+from lipreg.registration.start.frames import patient_axes, pose_of
+from lipreg.registration.start.search import Search, Start
+from lipreg.registration.start.sketch import Sketch
+
+MIN_VOXELS_PER_AXIS = 4
+# Lungs lead the fit if each scan shows this much of them. Less may be bowel, or only their bases.
+LEADING_LUNG_ML = 300.0
 
 
-def load_scans(
-    images: dict[str, Volume], masks: Sequence[ImageLike | None], settings: Settings
-) -> Iterator[Scan]:
-    """Each named image with its given mask, or with the one found in it, ready for the fit."""
-    device, region = choose_device(settings.device), settings.region
-    anatomies = {
-        name: Anatomy(image, f"{name} image")
-        for (name, image), mask in zip(images.items(), masks, strict=True)
-        if mask is None and region == "body"
-    }
-    # The paper's methods never leave their masks.
-    is_default = settings.method in GUARANTEED
-    # Where nothing is given and lungs show, they lead the fit of the body.
-    if (
-        is_default
-        and len(anatomies) == len(images)
-        and all(a.has_lungs for a in anatomies.values())
-    ):
-        region = "auto"
-    for (name, image), given in zip(images.items(), masks, strict=True):
-        if given is None:
-            anatomy = anatomies.pop(name, None) or Anatomy(image, f"{name} image")
-            mask = anatomy.body() if region == "body" else anatomy.lungs()
-        else:
-            mask = _given_mask(given, image, name)
-        window = WINDOWS_HU["body" if region == "body" else "lungs"]
-        with fitting(device):
-            scan = prepare(image, mask, name, window, device, whole=is_default and region == "auto")
-        yield scan
+class Source:
+    """An image and its mask, if one was given. What is found in them serves every pair."""
+
+    def __init__(self, name: str, image: Volume, mask: ImageLike | None, device: str) -> None:
+        if min(image.grid.shape) < MIN_VOXELS_PER_AXIS:
+            raise InputError(
+                f"the {name} image is only {min(image.grid.shape)} voxels thick, "
+                f"and a 3D registration needs {MIN_VOXELS_PER_AXIS}"
+            )
+        self.name, self._device = name, choose_device(device)
+        self.mask = None if mask is None else given_mask(mask, image, name)
+        self.reading = Reading.of(image)
+        self._anatomies: dict[bytes, Anatomy] = {}
+        self._rough: dict[bytes, Volume | None] = {}
+        self._scans: dict[tuple[Any, ...], Scan] = {}
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return Sketch.of(self.reading, self.name, self._device)
+
+    def anatomy(self, axes: np.ndarray) -> Anatomy:
+        if (key := axes.tobytes()) not in self._anatomies:
+            self._anatomies[key] = Anatomy(self.reading, f"{self.name} image", axes)
+        return self._anatomies[key]
+
+    def scan(self, axes: np.ndarray, part: str, *, whole: bool) -> Scan:
+        """Round the given mask, or else round the `part` that is found: "lungs" or "body"."""
+        if (key := (axes.tobytes(), part, whole)) not in self._scans:
+            mask, more = self.mask, None
+            if mask is None:
+                mask = getattr(self.anatomy(axes), part)()
+            elif whole and self.reading.is_ct and leaves_out_lung(mask, self.sketch):
+                anatomy = self.anatomy(axes)
+                more = anatomy.lungs() if anatomy.rough_lungs else None
+            self._anatomies.clear()
+            options: dict[str, Any] = {
+                "axes": axes,
+                "window": part,
+                "whole": whole,
+                "more_lung": more,
+            }
+            self._scans[key] = prepare(self.reading, mask, self.name, self._device, **options)
+        return self._scans[key]
+
+    def rough_lungs(self, axes: np.ndarray) -> Volume | None:
+        if (key := axes.tobytes()) not in self._rough:
+            self._rough[key] = self.anatomy(axes).rough_lungs
+        return self._rough[key]
 
 
-def _given_mask(mask: ImageLike, image: Volume, name: str) -> Volume:
-    given = read_volume(mask, name=f"{name} mask")
-    region = mask_on(given, image.grid)
-    if not region.array.any():
-        cause = f"lies outside the {name} image" if given.array.any() else "is empty"
-        raise InputError(f"the {name} mask {cause}")
-    return region
+def pose_problem(
+    fixed: Source, moving: Source, settings: Settings, neighbour: Deformation | None = None
+) -> Problem:
+    """Find the start and the anatomy. A `neighbour` is the field of a pair much like this one."""
+    sources, is_papers = (fixed, moving), settings.method in PAPERS
+    _check_modalities(fixed, moving)
+    start, axes, pose = Start(np.eye(4)), AXIAL, None
+    # The paper's methods keep the starts that they were published with.
+    if not is_papers:
+        if fixed.mask and moving.mask:
+            check_sides((fixed.mask, moving.mask), (fixed.sketch, moving.sketch))
+        start = _start(fixed, moving, settings, neighbour)
+        axes = patient_axes(fixed.sketch, moving.sketch, nearest_turn(start.matrix))
+        pose = pose_of(start.matrix, fixed.sketch.centre)
+    both_axes = axes, axes if pose is None else pose[:3, :3] @ axes
+
+    unmasked = not (fixed.mask or moving.mask)
+    part = "body" if settings.region == "body" else "lungs"
+    whole = False
+    if settings.method in LINEAR:
+        part = "body" if unmasked and settings.region != "lungs" else part
+    elif not is_papers and settings.region != "lungs":
+        whole = unmasked or settings.region == "auto"
+        if unmasked:
+            part = "lungs" if _lungs_lead(sources, both_axes, start) else "body"
+    first, second = (s.scan(a, part, whole=whole) for s, a in zip(sources, both_axes, strict=True))
+    if pose is not None:
+        second = second.moved(np.linalg.inv(pose))
+        start = start._replace(matrix=np.linalg.inv(pose) @ start.matrix)
+    if not unmasked:
+        check_same_part(first, second, start)
+    generator = torch.Generator().manual_seed(int(settings.seed))
+    warm = neighbour.unposed if neighbour else None
+    return Problem(
+        first, second, float(settings.budget), generator, settings.progress, start, pose, warm
+    )
+
+
+def _lungs_lead(sources: Sequence[Source], axes: Sequence[np.ndarray], start: Start) -> bool:
+    fixed, moving = map(Source.rough_lungs, sources, axes)
+    if fixed is None or moving is None:
+        return False
+    # A cone beam's shadows can pass for lung, so there the other scan must show lung too.
+    if any(source.reading.is_shaded for source in sources):
+        there = Volume(moving.array, moving.grid.moved(np.linalg.inv(start.matrix)))
+        fixed = Volume(fixed.array & resample(there, fixed.grid, labels=True).array, fixed.grid)
+    return min(fixed.marked_ml, moving.marked_ml) >= LEADING_LUNG_ML
+
+
+def _start(
+    fixed: Source, moving: Source, settings: Settings, neighbour: Deformation | None
+) -> Start:
+    if neighbour:
+        return Start(np.eye(4) if neighbour.pose is None else neighbour.pose)
+    if (given := settings.initial_matrix()) is not None:
+        return Start(given)
+    return Search(fixed.sketch, moving.sketch).start()
+
+
+def _check_modalities(*sources: Source) -> None:
+    """With both masks, a CT that is too cropped to be recognised may still be tried."""
+    cts = [source for source in sources if source.reading.is_ct]
+    if len(cts) == 1 and not all(source.mask for source in sources):
+        (other,) = (source for source in sources if source not in cts)
+        other.sketch  # noqa: B018 (a blank image has a plainer message)
+        raise InputError(
+            f"the {cts[0].name} image is a CT, and the values of the {other.name} image are not "
+            "those of one. CT against MR or PET is unsupported; if both are CTs, give both in HU"
+        )

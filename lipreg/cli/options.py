@@ -6,14 +6,20 @@ from typing import Any
 _OPTIONS: dict[str, dict[str, Any]] = {
     "budget": {"type": float, "help": "the largest strain, in mm per mm (default: 2)"},
     "quality": {"help": "fast, default or best"},
-    "region": {"help": "auto (default): the whole body in a CT; lungs: them alone; or body"},
+    "region": {"help": "auto (default): the whole body; lungs: them alone; or body"},
+    "initial": {
+        "help": "auto (default): search for the start; header: as the scans lie; or an ITK "
+        "transform file, from fixed to moving points"
+    },
     "sliding": {
         "action": argparse.BooleanOptionalAction,
         "help": "let the organs slide along the ribs (default), or give one smooth field",
     },
     "device": {"help": "auto (default), cpu or cuda"},
     "seed": {"type": int, "help": "default: 0"},
-    "method": {"help": "lipreg (default), lipschitz-siren, lipschitz-ffn, siren or nodeo"},
+    "method": {
+        "help": "lipreg (default), rigid, affine, lipschitz-siren, lipschitz-ffn, siren or nodeo"
+    },
     "network": {"help": "for lipreg: ffn (default) or siren"},
     "layer": {"help": "for lipschitz-*: spectral, bjorck, sll or projected"},
     "allocation": {"help": "uniform, all-first, linear, exponential or cosine"},

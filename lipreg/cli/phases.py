@@ -27,7 +27,7 @@ def _run(arguments: argparse.Namespace) -> None:
     cycle = write_cycle(
         **{name: getattr(arguments, name) for name in own}, **fit_options(arguments)
     )
-    line = "phase {:2}: similarity {similarity_after:.2f}, strain {max_strain:.2f}"
+    line = "phase {:2}: similarity {similarity_after:.2f}, strain {max_strain:.2f}  {warning}"
     for phase, result in cycle.results.items():
-        print(line.format(phase, **result.summary))
+        print(line.format(phase, **result.summary).rstrip())
     print(f"written to {arguments.output}")

@@ -7,12 +7,15 @@ from typing import Any
 
 from lipreg.cli.options import add_fit_options, add_point_units, fit_options
 from lipreg.errors import InputError, RegistrationError
+from lipreg.registration.summary import doubts
 
 _INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "moving_points")
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("register", help="register a pair of thoracic CTs")
+    parser = commands.add_parser(
+        "register", help="register two CTs, or two MR scans of one sequence"
+    )
     parser.add_argument(
         "fixed", help="the image whose grid the outputs get: a file or DICOM folder"
     )
@@ -57,7 +60,11 @@ def _run(inputs: dict[str, Any], output: str | None, **options: Any) -> None:
     if output is None:
         print(describe(register(**inputs, **options).summary))
         return
-    files = [path for source in inputs.values() for path in source_files(source)]
+    files = [
+        path
+        for source in (*inputs.values(), options.get("initial"))
+        for path in source_files(source)
+    ]
     folder = as_path(output)
     with staged_folder(folder, ALL_OUTPUTS, inputs=files) as stage:
         try:
@@ -90,6 +97,8 @@ def describe(summary: Mapping[str, Any]) -> str:
     lines = [
         "status       {status}, in {seconds:.1f} s on the {device}",
         "similarity   {similarity_before:.2f} before, {similarity_after:.2f} after",
+        "uncertainty  {uncertainty_mm:.1f} mm on average; doubtful: "
+        + ", ".join(f"{name} {share:.0%}" for name, share in summary["doubtful_shares"].items()),
         "strain       {max_strain:.3f} at most (proven bound {proven_bound:.3f}, budget {budget:g})"
         + (", held to the limits" if summary["budget_limited"] else ""),
         "det J        {det_j_min:.2f} to {det_j_max:.2f}; "
@@ -101,9 +110,9 @@ def describe(summary: Mapping[str, Any]) -> str:
     ]
     if summary["fitted"] != "body":
         lines.append("fitted       in the {fitted} only; do not use the field outside them")
-    else:
+    elif "residual_hu_after" in summary:
         lines.append(
-            "other tissue {residual_hu_before:.0f} HU apart before, {residual_hu_after:.0f} after"
+            "tissue       {residual_hu_before:.0f} HU apart before, {residual_hu_after:.0f} after"
         )
     if summary.get("slip_layer_ml"):
         lines.append("slip         up to {max_slip_mm:.0f} mm, in {slip_layer_ml:.0f} ml")
@@ -112,4 +121,7 @@ def describe(summary: Mapping[str, Any]) -> str:
             "TRE          {tre_before:.2f} mm before, {tre:.2f} mm after "
             "({tre_snapped:.2f} snapped)"
         )
+    if summary["turn_degrees"] >= 5:
+        lines.append("turn         {turn_degrees:.0f}°")
+    lines += [f"WARNING      {doubt.sign}" for doubt in doubts(summary)]
     return "\n".join(lines).format(**summary)

@@ -55,7 +55,13 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("export", help="write the field for ITK, ANTs or 3D Slicer")
     parser.add_argument("transform", help=_TRANSFORM)
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="an image; or .tfm or .mat, for a rigid or affine result",
+    )
     parser.add_argument("--tool", default="itk", help="itk (default), ants or slicer")
     parser.add_argument(
         "--inverse", action="store_true", help="the field that pulls the fixed image to the moving"
@@ -67,8 +73,15 @@ def _apply(arguments: argparse.Namespace) -> None:
     from lipreg.api.apply import carry
 
     names = ("transform", "source", "output", "to", "like", "labels", "fill", "point_units")
-    kind = carry(**{name: getattr(arguments, name) for name in names}).kind
+    _, kind, errors = carry(**{name: getattr(arguments, name) for name in names})
     print(f"{arguments.output}: the {_KINDS[kind]}, in the {arguments.to or 'fixed'} space")
+    if isinstance(errors, dict):
+        line = "label {:<6g} uncertain by {mean:.1f} mm on average, and by {p95:.1f} at 95%"
+        for label, mm in errors.items():
+            print(line.format(label, **mm))
+    elif errors is not None:
+        worst = f"most at point {errors.argmax() + 1}, by {errors.max():.1f}"
+        print(f"uncertain by {errors.mean():.1f} mm on average, and {worst}")
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -84,7 +97,8 @@ def _export(arguments: argparse.Namespace) -> None:
     from lipreg.api.export import export
 
     export(arguments.transform, arguments.output, tool=arguments.tool, inverse=arguments.inverse)
-    print(f"{arguments.output}: the field on the {'moving' if arguments.inverse else 'fixed'} grid")
+    sides = ("moving", "fixed") if arguments.inverse else ("fixed", "moving")
+    print("{}: the transform from {} to {} points".format(arguments.output, *sides))
 
 
 def _describe(figures: dict[str, Any], region: str) -> str:

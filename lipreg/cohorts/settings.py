@@ -33,7 +33,7 @@ def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
 
     from lipreg.api.register import register
     from lipreg.nn import choose_device
-    from lipreg.registration.methods import GUARANTEED, METHODS
+    from lipreg.registration.methods import METHODS
     from lipreg.registration.settings import Settings
 
     if options.get("point_units") is not None:
@@ -46,10 +46,13 @@ def _plan(options: dict[str, Any], dense: bool, local: bool) -> Job:
     chosen = {
         key: value
         for key, value in options.items()
-        if key != "device" and value != parameters[key].default
+        if key not in ("device", "initial") and value != parameters[key].default
     }
+    # As numbers, so that a file that has changed cannot pass for the same start.
+    if (matrix := settings.initial_matrix()) is not None:
+        chosen["initial"] = matrix.tolist() if settings.initial_name == "given" else "header"
     # A pair that was fitted in the lungs alone must not pass for a whole body.
-    if settings.region == "auto" and settings.method in GUARANTEED:
+    if settings.region == "auto" and settings.method == "lipreg":
         chosen["region"] = "auto"
     if "budget" in chosen:
         chosen["budget"] = float(settings.budget)

@@ -43,7 +43,7 @@ def _register(pair: Pair, earlier: list[Outcome], job: Job, scratch: Path) -> Ou
 
     _keep_freed_memory()
     device = f"cuda:{get_worker().name % job.gpus}" if job.gpus else job.device
-    keywords: dict[str, Any] = {**pair.inputs, **job.options, "device": device}
+    keywords: dict[str, Any] = {**job.options, **pair.inputs, "device": device}
     try:
         result = register(**keywords)
     except RegistrationError as error:

@@ -50,14 +50,24 @@ class Motion(ABC):
 class Deformation(Motion):
     """x -> x + u(x), in LPS mm. Past the lattice, u keeps the value of the nearest border point.
 
-    `lattice` holds u as (*shape, 3) float32.
+    `lattice` holds u as (*shape, 3) float32. If there is a `pose`, that 4 × 4 rigid motion follows.
+    It changes neither det J nor the strain, and no lattice could hold a turn in all of space.
     """
 
     lattice: Volume
+    pose: np.ndarray | None = None
+
+    @cached_property
+    def unposed(self) -> "Deformation":
+        return self if self.pose is None else Deformation(self.lattice)
 
     def displacement(self, points: Tensor) -> Tensor:
         """u at (N, 3) points, in their precision and on their device."""
-        return self._lookup(points)
+        if self.pose is None:
+            return self._lookup(points)
+        pose = as_tensor(self.pose[:3], dtype=np.float64).to(points)
+        moved = points + self.unposed.displacement(points)
+        return torch.addmm(pose[:, 3], moved, pose[:, :3].T) - points
 
     @cached_property
     def _lookup(self) -> Lookup:
@@ -71,6 +81,12 @@ class Deformation(Motion):
         self, grid: Grid, device: torch.device = CPU, *, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         lattice = self.lattice.grid
+        if self.pose is not None:
+            vectors = self.unposed.on(grid, device, dtype=dtype)
+            turn = as_tensor(self.pose[:3, :3], dtype=np.float64).to(vectors)
+            rigid = Grid(grid.shape, (self.pose - np.eye(4)) @ grid.affine)
+            offsets = world_points(rigid, device, dtype).movedim(-1, 0)
+            return torch.tensordot(turn, vectors, 1).add_(offsets)
         if np.abs(grid.direction - lattice.direction).max() > 1e-5:
             values = self.displacement(world_points(grid).view(-1, 3).double())
             return values.T.to(device, dtype).contiguous().view(3, *grid.shape)

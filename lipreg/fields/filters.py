@@ -12,6 +12,7 @@ from lipreg.geometry import Grid, Volume
 
 # Outputs of one product. A CPU gains by skipping a band's zeros, and a GPU by fewer launches.
 _BLOCKS = {"cpu": 32, "cuda": 1024}
+FILLING_MM = (30.0, 10.0, 3.0)  # the blurs that continue an image, far from its edge and near it
 
 
 def coarsened(grid: Grid, spacing_mm: float) -> Grid:
@@ -47,6 +48,15 @@ def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
     return separable(field, [as_tensor(matrix, field.device) for matrix in matrices])
 
 
+def interpolated(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
+    """Linear interpolation of one volume `onto` a grid of any size with the same axes."""
+    kernels = (
+        (1 - np.abs(np.arange(size) - places[:, None])).clip(0)
+        for size, places in zip(grid.shape, grid.positions_of(onto), strict=True)
+    )
+    return _filter(values, kernels).view(onto.shape)
+
+
 def resize_volume(volume: Volume, onto: Grid, device: torch.device = CPU) -> Tensor:
     """`resize` for a volume of one channel."""
     return resize(as_tensor(volume.array, device)[None], volume.grid, onto)[0]
@@ -63,6 +73,19 @@ def local_contrast(
     detail = blur(-mean, sparse, 0.0, grid).add_(image)
     variance = blur((detail * weight).square_(), grid, reach_mm, sparse) / total
     return detail.mul_(blur((variance + floor**2).rsqrt(), sparse, 0.0, grid))
+
+
+def filled_in(image: Tensor, seen: Tensor, grid: Grid) -> Tensor:
+    """`image`, continued smoothly from where the boolean `seen` holds, so that no edge is left."""
+    weight = seen.float()
+    filling = (image * weight).sum() / weight.sum().clamp(min=1)
+    for sigma_mm in FILLING_MM:
+        sparse = coarsened(grid, sigma_mm)
+        change, total = (
+            blur(part, grid, sigma_mm, sparse) for part in ((image - filling) * weight, weight)
+        )
+        filling = filling + blur(change / (total + 0.01), sparse, 0.0, grid)
+    return image.where(seen, filling)
 
 
 def smoothers(grid: Grid, sigma: float, device: torch.device) -> list[Tensor]:

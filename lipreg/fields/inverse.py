@@ -11,7 +11,7 @@ from lipreg.fields.deformation import Deformation, Motion, lattice_grid
 from lipreg.fields.jacobians import cross, differences, dot
 from lipreg.fields.repair import unfold
 from lipreg.fields.sampling import CPU, as_tensor, chunk_size, world_points
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid, Volume, mapped
 from lipreg.nn import full_precision
 
 # An inverse that misses its target by more than this has not converged.
@@ -40,6 +40,11 @@ def search(
     tolerance_mm: float = POINT_MISS_MM,
 ) -> tuple[Tensor, Tensor]:
     """The points that Newton's method finds for `targets`, and by how many mm each misses."""
+    if deformation.pose is not None:
+        targets = as_tensor(
+            mapped(np.linalg.inv(deformation.pose), targets.numpy()), dtype=np.float64
+        )
+        deformation = deformation.unposed
     if starts is None:
         middle = as_tensor(deformation.lattice.grid.corners(), dtype=np.float64).mean(0)[None]
         starts = targets - deformation.displacement(targets - deformation.displacement(middle))
@@ -118,14 +123,14 @@ def _newton(
     todo, misses = torch.arange(len(points)), points.new_empty(len(points))
     for number in range(MAX_STEPS + 1):
         near = points[todo] + probes
-        mapped = near + deformation.displacement(near.view(-1, 3)).view_as(near)
-        errors = mapped[0] - targets[todo]
+        images = near + deformation.displacement(near.view(-1, 3)).view_as(near)
+        errors = images[0] - targets[todo]
         misses[todo] = miss = errors.norm(dim=1)
         (left,) = (miss > tolerance_mm).nonzero(as_tuple=True)
         if not len(left) or number == MAX_STEPS:
             break
         todo, error = todo[left], errors[left].T
-        a, b, c = ((mapped[1:, left] - mapped[0, left]) / SLOPE_MM).mT
+        a, b, c = ((images[1:, left] - images[0, left]) / SLOPE_MM).mT
         rows = cross(b, c), cross(c, a), cross(a, b)
         step = (torch.stack([dot(row, error) for row in rows], 1) / dot(a, rows[0])[:, None]) @ axes
         # The limit never repeats, so no point can circle between cells.

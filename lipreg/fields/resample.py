@@ -8,6 +8,8 @@ from lipreg.fields.sampling import CPU, Sampler, as_tensor, rows_of, slabs, worl
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import full_precision
 
+PERCENT = 100
+
 
 @full_precision(CPU)
 def resample(
@@ -51,11 +53,22 @@ def resample(
 
 
 def mask_on(mask: Volume, grid: Grid) -> Volume:
-    """The nonzero voxels of `mask` as booleans on `grid`, matched in world space."""
-    nonzero = Volume(mask.array != 0, mask.grid).oriented(grid.direction)
+    """The marked voxels of `mask` as booleans on `grid`, matched in world space."""
+    nonzero = Volume(_marked(mask.array), mask.grid).oriented(grid.direction)
     if nonzero.grid.matches(grid):
         return Volume(nonzero.array, grid)
     return resample(nonzero, grid, labels=True)
+
+
+def _marked(values: np.ndarray) -> np.ndarray:
+    """Labels where they are not 0. Probabilities, in any scale, where they are above a half."""
+    if values.dtype == bool:
+        return values
+    low, high = float(values.min()), float(values.max())
+    if values.dtype.kind == "f" and any((plane != plane.round()).any() for plane in values):
+        return values > min(0.5, high / 2) if high < PERCENT / 2 else values > high / 2
+    in_steps = low > 0 and high in (PERCENT, 255) and low < high / 10
+    return values > high / 2 if in_steps else values != 0
 
 
 def check_overlap(grid: Grid, space: Grid, name: str, side: str) -> None:

@@ -5,15 +5,29 @@ from scipy.spatial.transform import Rotation
 
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.sampling import as_tensor, world_points
-from lipreg.geometry import Volume
+from lipreg.geometry import Volume, mapped
 
 
 def overall_turn(field: Volume, points: np.ndarray) -> np.ndarray:
     """The rotation matrix of the rigid motion that is nearest to `field` at (N, 3) points."""
-    mapped = Deformation(field).forward(points)
-    if not np.isfinite(mapped).all():
+    ends = Deformation(field).forward(points)
+    if not np.isfinite(ends).all():
         return np.eye(3)
-    return Rotation.align_vectors(mapped - mapped.mean(0), points - points.mean(0))[0].as_matrix()
+    return Rotation.align_vectors(ends - ends.mean(0), points - points.mean(0))[0].as_matrix()
+
+
+def nearest_turn(matrix: np.ndarray) -> np.ndarray:
+    """The rotation in an affine map that does not mirror."""
+    left, _, right = np.linalg.svd(matrix[:3, :3])
+    return np.asarray(left @ right)
+
+
+def rigid_part(matrix: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """The 4 × 4 rigid motion with the turn of an affine one, which agrees with it at `centre`."""
+    rigid = np.eye(4)
+    rigid[:3, :3] = nearest_turn(matrix)
+    rigid[:3, 3] = mapped(matrix, centre) - mapped(rigid, centre)
+    return rigid
 
 
 def degrees_of(turn: np.ndarray) -> float:

@@ -55,9 +55,11 @@ def rows_of(grid: Grid, rows: slice) -> Grid:
     return grid.crop((rows, slice(None), slice(None)))
 
 
-def world_points(grid: Grid, device: torch.device | str = "cpu") -> Tensor:
-    """(*grid.shape, 3) float32 centres of all voxels. In memory they lie by component."""
-    affine = as_tensor(grid.affine[:3], device)
+def world_points(
+    grid: Grid, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """(*grid.shape, 3) centres of all voxels. In memory they lie by component."""
+    affine = as_tensor(grid.affine[:3], device, np.float64).to(dtype)
     a, b, c = (affine[:, [i]] * torch.arange(n, device=device) for i, n in enumerate(grid.shape))
     planes = b[:, None, :, None] + c[:, None, None]
     return ((a + affine[:, [3]])[:, :, None, None] + planes).movedim(0, -1)

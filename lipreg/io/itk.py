@@ -54,10 +54,10 @@ def read_itk(path: Path, label: str) -> Stored:
     if units := set(header.get("space units", ())) - {"mm", ""}:
         raise InputError(f"{label} has space units {', '.join(sorted(units))}; save it in mm")
     reader = _reader(path, kind)
-    with _decoding(label, kind):
+    with decoding(label, kind):
         reader.ReadImageInformation()
     grid = _grid(reader, reader.GetNumberOfComponents(), label)
-    with _decoding(label, kind):
+    with decoding(label, kind):
         image = reader.Execute()
     stored = _stored(sitk.GetArrayFromImage(image), grid, image)
     if "list" in header.get("kinds", ""):  # how 3D Slicer saves a sequence
@@ -69,7 +69,7 @@ def read_itk(path: Path, label: str) -> Stored:
 
 def read_dicom_pixels(path: Path, label: str) -> np.ndarray:
     """The (frames, rows, columns) values of one DICOM file, decompressed and rescaled."""
-    with _decoding(label, "DICOM"):
+    with decoding(label, "DICOM"):
         return sitk.GetArrayFromImage(_reader(path, "DICOM").Execute())
 
 
@@ -136,7 +136,7 @@ def _stored(array: np.ndarray, grid: Grid, image: sitk.Image) -> Stored:
 
 
 @contextmanager
-def _decoding(label: str, kind: str) -> Iterator[None]:
+def decoding(label: str, kind: str) -> Iterator[None]:
     """Turn ITK's failures into one line of ours. Its own text may quote a file's fields."""
     try:
         with quiet() as noise:

@@ -87,13 +87,17 @@ def points_suffix(path: PathLike) -> str:
     return output_suffix(path, (".csv", ".mrk.json"))
 
 
-def write_points(path: PathLike, points: ArrayLike) -> None:
+def write_points(path: PathLike, points: ArrayLike, uncertainty: np.ndarray | None = None) -> None:
     """Write (N, 3) LPS mm atomically, as a table headed x,y,z or as 3D Slicer markups."""
     positions = _load(points, "points")[0].values.round(6).tolist()
-    if points_suffix(path) == ".csv":
-        write_table(path, (dict(zip("xyz", position, strict=True)) for position in positions))
-        return
+    rows = [dict(zip("xyz", position, strict=True)) for position in positions]
     controls = [{"label": str(n), "position": p} for n, p in enumerate(positions, 1)]
+    if uncertainty is not None:
+        for row, control, mm in zip(rows, controls, uncertainty.round(2).tolist(), strict=True):
+            row["uncertainty_mm"], control["description"] = mm, f"uncertainty {mm} mm"
+    if points_suffix(path) == ".csv":
+        write_table(path, rows)
+        return
     markup = {"type": "Fiducial", "coordinateSystem": "LPS", "controlPoints": controls}
     with staged_file(path) as staged:
         staged.write_text(json.dumps({"@schema": _MARKUPS_SCHEMA, "markups": [markup]}, indent=1))

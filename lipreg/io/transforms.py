@@ -15,13 +15,13 @@ from lipreg.io.paths import PathLike, existing_path
 from lipreg.io.stored import MAX_VOXELS
 
 FORMAT = "lipreg-transform"
-VERSION = 2
+VERSION = 3
 _MASKS = ("fixed_mask", "moving_mask", "body", "slip_layer")
 
 
 @dataclass(frozen=True, eq=False)
 class SavedTransform:
-    """The first two masks lie on the images' grids. What may be None belongs to a whole body."""
+    """The first two masks lie on the images' grids. The next three belong to a whole body."""
 
     lattice: Volume
     fixed_mask: Volume
@@ -31,6 +31,8 @@ class SavedTransform:
     body: Volume | None = None
     turn: np.ndarray | None = None
     slip_layer: Volume | None = None
+    pose: np.ndarray | None = None
+    uncertainty: Volume | None = None
 
 
 def write_transform(path: PathLike, saved: SavedTransform) -> None:
@@ -42,6 +44,13 @@ def write_transform(path: PathLike, saved: SavedTransform) -> None:
             arrays |= {name: switches.astype("i4"), **_placed(name, mask.grid)}
     if saved.turn is not None:
         arrays["turn"] = np.ascontiguousarray(saved.turn)
+    if saved.pose is not None:
+        arrays["pose"] = np.ascontiguousarray(saved.pose)
+    if errors := saved.uncertainty:
+        arrays |= {
+            "uncertainty": np.ascontiguousarray(errors.array, np.float16),
+            **_placed("uncertainty", errors.grid),
+        }
     header = {"summary": json.dumps(saved.summary), "losses": json.dumps(saved.losses)}
     with staged_file(path) as stage:
         save_file(arrays, stage, {"format": FORMAT, "version": str(VERSION), **header})
@@ -77,6 +86,8 @@ def read_transform(path: PathLike) -> SavedTransform:
             body,
             arrays["turn"].reshape(3, 3) if "turn" in arrays else None,
             layer,
+            _pose(arrays["pose"]) if "pose" in arrays else None,
+            _uncertainty(arrays) if "uncertainty" in arrays else None,
         )
     except InputError:
         raise
@@ -113,6 +124,19 @@ def _lattice(arrays: dict[str, np.ndarray]) -> Volume:
     vectors = halved_cells(np.moveaxis(arrays["lattice"], -1, 0), grid.shape).reshape(3, -1)
     vectors[:, arrays["lattice.nodes"]] = arrays["lattice.values"].T
     return Volume(np.moveaxis(vectors.reshape(3, *grid.shape), 0, -1), grid)
+
+
+def _pose(values: np.ndarray) -> np.ndarray:
+    pose = values.reshape(4, 4).astype(np.float64)
+    turn = pose[:3, :3]
+    if not (np.allclose(turn.T @ turn, np.eye(3), atol=1e-6) and np.linalg.det(turn) > 0):
+        raise ValueError("its pose is not a rigid motion")
+    return pose
+
+
+def _uncertainty(arrays: dict[str, np.ndarray]) -> Volume:
+    grid = _grid(arrays, "uncertainty")
+    return Volume(arrays["uncertainty"].reshape(grid.shape).astype(np.float32), grid)
 
 
 def _mask(arrays: dict[str, np.ndarray], name: str) -> Volume:

@@ -29,5 +29,5 @@ class Component(nn.Module):
 
 
 def spectral_norm(matrix: Tensor) -> float:
-    """The largest singular value, by a full decomposition in float64."""
-    return float(torch.linalg.matrix_norm(matrix.detach().cpu().double(), 2))
+    """The largest singular value of a matrix or a stack, by a full decomposition in float64."""
+    return float(torch.linalg.matrix_norm(matrix.detach().cpu().double(), 2).max())

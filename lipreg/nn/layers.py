@@ -33,6 +33,8 @@ class ConstrainedLinear(Component):
             return self.normalised() * (self.share * ROUNDING_MARGIN)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.ndim == 3:  # of `stacked` networks
+            return torch.baddbmm(self.bias[:, None], x, self.matrix().mT)
         return linear(x, self.matrix(), self.bias)
 
     def bound(self) -> float:
@@ -78,15 +80,14 @@ class ProjectedLinear(ConstrainedLinear):
     def project(self) -> None:
         """Bring the spectral norm back to at most 1."""
         weight = _tall(self.weight)
-        gram = weight.T @ weight
-        if len(gram) <= 8:
+        gram = weight.mT @ weight
+        if gram.shape[-1] <= 8:
             # A thin layer must be free to shrink, so it is only scaled into Gershgorin's bound.
-            weight.mul_(gram.abs_().sum(1).clamp_(min=1).rsqrt_())
+            weight.mul_(gram.abs_().sum(-2, keepdim=True).clamp_(min=1).rsqrt_())
         else:
             # One Björck step maps singular values in [0, √3] into [0, 1].
-            scale = (3 / torch.linalg.matrix_norm(gram, torch.inf)).clamp(max=1)
-            weight.copy_(torch.addmm(weight, weight, gram * scale, beta=1.5, alpha=-0.5))
-            weight.mul_(scale.sqrt())
+            scale = (3 / torch.linalg.matrix_norm(gram, torch.inf, keepdim=True)).clamp(max=1)
+            weight.sub_(weight @ gram.mul_(scale), alpha=1 / 3).mul_(1.5 * scale.sqrt())
 
 
 class SLL(ConstrainedLinear):
@@ -114,7 +115,7 @@ class SLL(ConstrainedLinear):
 
 def _tall(matrix: Tensor) -> Tensor:
     """The matrix or its transpose, whichever has the smaller Gram matrix."""
-    return matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T
+    return matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix.mT
 
 
 def _largest_singular_value(matrix: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Coordinate networks that share one Lipschitz budget among their components."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import torch
@@ -81,6 +82,19 @@ class LipschitzNetwork(nn.Sequential):
     def __getitem__(self, index: slice | int) -> nn.Module:
         """Slices are plain `nn.Sequential`s: `network[:-1]` gives the penultimate features."""
         return nn.Sequential(*self)[index] if isinstance(index, slice) else list(self)[index]
+
+
+def stacked(networks: Sequence[LipschitzNetwork]) -> LipschitzNetwork:
+    """Networks of one design with projected layers, as one that maps (K, N, inputs) points.
+
+    The first is used up, and its frequencies serve all. A step then costs far less than K steps.
+    """
+    if len(networks) > 1:
+        for parts in zip(*networks, strict=True):
+            for name, _ in list(parts[0].named_parameters()):
+                values = torch.stack([part.get_parameter(name).detach() for part in parts])
+                parts[0].register_parameter(name, nn.Parameter(values))
+    return networks[0]
 
 
 def _layer(

@@ -1,5 +1,6 @@
 """The whole patient on voxels of about 3 mm, without the couch and the air round them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.anatomy.coarse import AIR_HU, GAS_HU, IN_PLANE, patient
+from lipreg.anatomy.coarse import IN_PLANE, patient
+from lipreg.anatomy.hounsfield import AIR_HU, GAS_HU
 from lipreg.anatomy.morphology import dilate
-from lipreg.fields.filters import blur, coarsened, resize, upsample
+from lipreg.fields.filters import blur, coarsened, filled_in, resize, upsample
 from lipreg.fields.sampling import (
     Sampler,
     as_tensor,
@@ -20,12 +22,14 @@ from lipreg.fields.sampling import (
     world_points,
 )
 from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
+from lipreg.registration.tones import Tones
 
-SPACING_MM, BLUR_MM = 3.0, 1.5
+SPACING_MM = 3.0  # the blur is half of it
+# With no lungs to fit more finely, a body in a smaller box than this gets finer voxels.
+LARGE_LITRES, FINEST_MM = 30.0, 1.5
 # Between coarser voxels, linear interpolation pulls the fit towards whole-voxel shifts.
 MAX_SPACING_MM = 3.2
 LUNG_BLUR_MM = 1.1  # what a scan's mask lacks of that
-DENSEST_HU = 700.0  # so that metal pulls no harder than bone
 # The skin fades over the first. The grid keeps the second round the patient.
 SKIN_MM, MARGIN_MM = 3.0, 12.0
 
@@ -38,10 +42,8 @@ class Body:
     inside: Tensor
     lungs: Tensor
     grid: Grid
-
-    @property
-    def mask(self) -> Volume:
-        return Volume((self.inside > 0.5).cpu().numpy(), self.grid)
+    tones: Tones
+    blur_mm: float
 
     @cached_property
     def with_skin(self) -> Tensor:
@@ -51,10 +53,10 @@ class Body:
     @cached_property
     def halved(self) -> "Body":
         """With twice the blur, on voxels of twice the size."""
-        grid = coarsened(self.grid, 2 * SPACING_MM)
+        grid = coarsened(self.grid, 4 * self.blur_mm)
         parts = self.hu, self.inside, self.lungs
-        hu, inside, lungs = (blur(part, self.grid, 3**0.5 * BLUR_MM, grid) for part in parts)
-        return Body(hu, inside, lungs, grid)
+        hu, inside, lungs = (blur(part, self.grid, 3**0.5 * self.blur_mm, grid) for part in parts)
+        return Body(hu, inside, lungs, grid, self.tones, 2 * self.blur_mm)
 
     def box_round(self, mask: Tensor, margin_mm: float) -> Box:
         """The slices that hold a soft mask on the grid."""
@@ -62,7 +64,7 @@ class Body:
 
     def crop(self, box: Box) -> "Body":
         hu, inside, lungs = (part[box].contiguous() for part in (self.hu, self.inside, self.lungs))
-        return Body(hu, inside, lungs, self.grid.crop(box))
+        return Body(hu, inside, lungs, self.grid.crop(box), self.tones, self.blur_mm)
 
     def pulled(self, vectors: Tensor, grid: Grid) -> Tensor:
         """The HU that (3, *grid.shape) `vectors` point to."""
@@ -78,21 +80,41 @@ class Body:
         return points_at(self.grid, voxels[:: len(voxels) // most + 1])
 
 
-def see_body(image: Volume, offset: float, lungs: Tensor, lung_grid: Grid) -> Body:
-    """From a CT in axial order, and a soft mask of its lungs that fades before its grid ends."""
-    grid, device = coarsened(image.grid, SPACING_MM), lungs.device
-    hu = _shrunk(image, grid, (AIR_HU + offset, DENSEST_HU + offset), device).sub_(offset)
+def see_body(
+    image: Volume, missing: Volume | None, tones: Tones, mask: Sampler, *, is_lungs: bool
+) -> Body:
+    """From an image in axial order, and a soft mask that fades before its grid ends.
+
+    The mask is the lungs, or else the body itself.
+    """
+    if missing:
+        box = bounding_box(Volume(~missing.array, missing.grid))
+        image, missing = image.crop(box), missing.crop(box)
+    spacing_mm = SPACING_MM
+    if not is_lungs:
+        litres = np.prod(mask.grid.shape) * mask.grid.voxel_volume / 1e6
+        spacing_mm = float(
+            np.clip(SPACING_MM * (litres / LARGE_LITRES) ** (1 / 3), FINEST_MM, SPACING_MM)
+        )
+    grid, blur_mm, device = coarsened(image.grid, spacing_mm), spacing_mm / 2, mask.values.device
+    hu = _shrunk(image, grid, blur_mm, tones.as_hu, device)
+    if missing:
+        # Padding was taken for air, and its share of each voxel is taken out again.
+        absent = _shrunk(missing, grid, blur_mm, lambda flags: flags, device)
+        hu = filled_in((hu - AIR_HU) / (1 - absent).clamp(min=0.1) + AIR_HU, absent < 0.5, grid)
     if (finer := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         hu, grid = upsample(hu, grid, finer), finer
-    sparse = coarsened(lung_grid, SPACING_MM)
-    soft = resize(blur(lungs, lung_grid, LUNG_BLUR_MM, sparse)[None], sparse, grid)[0].clamp_(0, 1)
-    in_lung = (soft > 0.1).cpu().numpy()
-    inside = patient((hu > GAS_HU).cpu().numpy() | in_lung, grid.spacing) | in_lung
+    sparse = coarsened(mask.grid, SPACING_MM)
+    soft = resize(blur(mask.values[0], mask.grid, LUNG_BLUR_MM, sparse)[None], sparse, grid)[0]
+    masked = (soft.clamp_(0, 1) > (0.1 if is_lungs else 0.5)).cpu().numpy()
+    inside = masked
+    if tones.is_ct:
+        inside = patient((hu > GAS_HU).cpu().numpy() | masked, grid.spacing) | masked
     box = bounding_box(Volume(inside, grid), MARGIN_MM)
     inside, grid = inside[box], grid.crop(box)
     near = dilate(inside, voxels_in(SKIN_MM, grid.spacing) * IN_PLANE)
     hu = hu[box].where(as_tensor(near, device, bool), AIR_HU)
-    return Body(hu, as_tensor(inside, device), soft[box].contiguous(), grid)
+    return Body(hu, as_tensor(inside, device), soft[box] * is_lungs, grid, tones, blur_mm)
 
 
 def subdivided_to(grid: Grid, spacing_mm: float) -> Grid:
@@ -103,7 +125,11 @@ def subdivided_to(grid: Grid, spacing_mm: float) -> Grid:
 
 
 def _shrunk(
-    volume: Volume, grid: Grid, window: tuple[float, float], device: torch.device
+    volume: Volume,
+    grid: Grid,
+    blur_mm: float,
+    convert: Callable[[Tensor], Tensor],
+    device: torch.device,
 ) -> Tensor:
     """Blurred onto `grid`. Slices go first, a few at a time, so the whole is never copied."""
     source = volume.grid
@@ -111,6 +137,6 @@ def _shrunk(
     flat = source.subgrid((0, 0, 0), (1, *steps[1:]), (source.shape[0], *grid.shape[1:]))
     parts = []
     for rows in slabs(source, device):
-        values = floats(volume.array[rows], device).clamp_(*window)
-        parts.append(blur(values, rows_of(source, rows), BLUR_MM * IN_PLANE, rows_of(flat, rows)))
-    return blur(torch.cat(parts), flat, BLUR_MM * (1 - IN_PLANE), grid)
+        values = convert(floats(volume.array[rows], device))
+        parts.append(blur(values, rows_of(source, rows), blur_mm * IN_PLANE, rows_of(flat, rows)))
+    return blur(torch.cat(parts), flat, blur_mm * (1 - IN_PLANE), grid)

@@ -1,6 +1,7 @@
 """The masks that `register` finds, from any image that it takes."""
 
 from lipreg.anatomy.lungs import Anatomy
+from lipreg.anatomy.reading import Reading
 from lipreg.geometry import Volume
 from lipreg.io.images import ImageLike, read_volume
 
@@ -16,4 +17,6 @@ def find_body(volume: ImageLike, *, name: str = "image") -> Volume:
 
 
 def _anatomy(image: ImageLike, name: str) -> Anatomy:
-    return Anatomy(image if isinstance(image, Volume) else read_volume(image, name=name), name)
+    return Anatomy(
+        Reading.of(image if isinstance(image, Volume) else read_volume(image, name=name)), name
+    )

@@ -9,6 +9,7 @@ from typing import Literal, Union, get_args, get_origin
 
 from lipreg.errors import InputError, check_choice
 from lipreg.registration.default.stages import fit_stages
+from lipreg.registration.linear import fit_linear
 from lipreg.registration.paper.nodeo import fit_nodeo
 from lipreg.registration.paper.single import fit_single
 from lipreg.registration.paper.siren import fit_siren
@@ -16,13 +17,16 @@ from lipreg.registration.problem import Fit
 
 METHODS: dict[str, Callable[..., Fit]] = {
     "lipreg": fit_stages,
+    "rigid": partial(fit_linear, False),
+    "affine": partial(fit_linear, True),
     "lipschitz-siren": partial(fit_single, "siren"),
     "lipschitz-ffn": partial(fit_single, "ffn"),
     "siren": fit_siren,
     "nodeo": fit_nodeo,
 }
-# The others are returned as they were fitted, folds and all, so that they can be studied.
-GUARANTEED = {"lipreg"}
+LINEAR = {"rigid", "affine"}
+# These are returned as they were fitted, folds and all, so that they can be studied.
+PAPERS = METHODS.keys() - LINEAR - {"lipreg"}
 
 
 def check_options(method: str, options: Mapping[str, object]) -> None:
@@ -32,7 +36,9 @@ def check_options(method: str, options: Mapping[str, object]) -> None:
     hints = {parameter.name: parameter.annotation for parameter in parameters}
     for name, value in options.items():
         if name not in hints:
-            raise InputError(f"method {method} has no option {name}: it takes {', '.join(hints)}")
+            raise InputError(
+                f"method {method} has no option {name}: it takes {', '.join(hints) or 'none'}"
+            )
         kinds = get_args(hints[name]) if get_origin(hints[name]) in (Union, UnionType) else ()
         kind = kinds[0] if kinds else hints[name]
         if value is None and kinds:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lipreg.fields.deformation import Deformation, lattice_grid
-from lipreg.fields.sampling import chunk_size, world_points
+from lipreg.fields.filters import resize
+from lipreg.fields.sampling import Sampler, chunk_size, world_points
 from lipreg.geometry import HALVED_BELOW_MM, Grid, Volume, voxels_in
 from lipreg.registration.body import Body
 from lipreg.registration.scan import Scan
+from lipreg.registration.start.search import Start
 
 # Networks see all axes, and give displacements, in this one unit. So their slope is a strain.
 UNIT_MM = 100.0
@@ -21,12 +24,21 @@ JOINED_MM = 2.0  # the slip layer needs about three cells
 
 @dataclass(frozen=True)
 class Problem:
+    """The moving scan lies where the fit sees it: `pose` takes it back to its own place.
+
+    The `start` and a `neighbour`'s field lead to it too. `unmatched` is a soft mask in the fixed
+    image, of what has no counterpart in the other.
+    """
+
     fixed: Scan
     moving: Scan
     budget: float
     generator: torch.Generator
     progress: bool
-    start: Deformation | None = None
+    start: Start
+    pose: np.ndarray | None = None
+    neighbour: Deformation | None = None
+    unmatched: Sampler | None = None
 
     @property
     def device(self) -> torch.device:
@@ -43,10 +55,46 @@ class Problem:
         return bool(self.fixed.body and self.moving.body)
 
     @property
+    def is_lungless(self) -> bool:
+        return self.is_whole and not self.fixed.is_lungs
+
+    @property
+    def is_shaded(self) -> bool:
+        return self.fixed.is_shaded or self.moving.is_shaded
+
+    @property
     def bodies(self) -> tuple[Body, Body]:
         """Of the fixed and the moving scan, in a fit of the whole body."""
         assert self.fixed.body and self.moving.body
         return self.fixed.body, self.moving.body
+
+    def compared(self, points: Tensor, mapped: Tensor) -> Tensor:
+        """Whether both scans show the same thing at (N, 3) points and where they go."""
+        return self.shows(points) & self.moving.sees(mapped)
+
+    def shows(self, points: Tensor) -> Tensor:
+        """Whether the fixed scan has data at (N, 3) points, of something with a counterpart."""
+        seen = self.fixed.sees(points)
+        return seen & (self.unmatched(points)[:, 0] < 0.5) if self.unmatched else seen
+
+    def unmatched_on(self, grid: Grid) -> Tensor:
+        return self._unmatched_part(0, grid)
+
+    def lost_lung_on(self, grid: Grid) -> Tensor:
+        """What is lung in the moving scan alone."""
+        return self._unmatched_part(1, grid)
+
+    def _unmatched_part(self, channel: int, grid: Grid) -> Tensor:
+        assert self.unmatched
+        values = self.unmatched.values[channel, None]
+        return resize(values, self.unmatched.grid, grid)[0].clamp_(0, 1)
+
+    @cached_property
+    def as_they_lie(self) -> Deformation:
+        """The field that leaves the scans where their headers place them."""
+        grid = self.body_lattices()[0] if self.is_whole else self.lattice()
+        zeros = Volume(np.zeros((*grid.shape, 3), np.float32), grid)
+        return Deformation(zeros, None if self.pose is None else np.linalg.inv(self.pose))
 
     def label(self, text: str) -> str | None:
         return text if self.progress else None
@@ -57,7 +105,7 @@ class Problem:
 
     def body_lattices(self) -> tuple[Grid, Grid]:
         """Voxels of the fixed image over the body: for each layer, and finer for the two joined."""
-        voxels = self.fixed.source.oriented().grid
+        voxels = self.fixed.voxels
         reach = voxels.to_index(self.bodies[0].grid.corners()).round(3)
         start = np.floor(reach.min(0))
         strides = voxels_in(JOINED_MM, voxels.spacing)
@@ -93,9 +141,12 @@ class Fit:
     losses: list[list[float]]
     bounds: list[float]
     wall: Wall | None = None  # along which `lattice` slides
+    pose: np.ndarray | None = None  # a rigid motion that follows the lattice's
+    unmatched: Sampler | None = None
 
 
 @torch.no_grad()
 def in_chunks(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """`function` of many points, few enough at a time for the activations to stay in cache."""
-    return torch.cat([function(chunk) for chunk in points.split(chunk_size(points.device))])
+    chunks = points.split(chunk_size(points.device), -2)
+    return torch.cat([function(chunk) for chunk in chunks], -2)

@@ -19,6 +19,7 @@ class Record:
 
     The images and the (fixed, moving) landmarks are not saved, so a loaded one has None for them.
     A fit of the whole body has the fixed image's `body`, on voxels of about 3 mm, and `tissue`.
+    `expected_errors` is the uncertainty on coarse voxels, which formats 1 and 2 do not hold.
     """
 
     deformation: Deformation
@@ -32,6 +33,7 @@ class Record:
     input_files: list[Path] = field(default_factory=list)
     body: Volume | None = None
     tissue: Tissue | None = None
+    expected_errors: Volume | None = None
 
     @property
     def fixed_grid(self) -> Grid:

@@ -1,7 +1,7 @@
 """One image, prepared for comparison: cropped, windowed and locally normalised at any scale."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.airways import with_airways
-from lipreg.anatomy.coarse import GAS_HU
-from lipreg.anatomy.hounsfield import hounsfield_offset, padding
+from lipreg.anatomy.hounsfield import GAS_HU
+from lipreg.anatomy.reading import Reading
 from lipreg.errors import InputError
-from lipreg.fields.filters import blur, coarsened, local_contrast, upsample
-from lipreg.fields.sampling import Sampler, as_tensor, floats, points_at
-from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.fields.filters import blur, coarsened, filled_in, local_contrast, upsample
+from lipreg.fields.sampling import Sampler, as_tensor, floats, points_at, world_points
+from lipreg.geometry import AXIAL, Grid, Volume, bounding_box
 from lipreg.registration.body import MAX_SPACING_MM, Body, see_body, subdivided_to
+from lipreg.registration.tones import REACH, Tones, quantile_window
 
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
 MARGIN_MM = 12.0  # round the mask, for the reach of the coarsest blur
-MIN_VOXELS_PER_AXIS = 4
 MIN_MASK_ML = 50  # less can be made to match anything
 MAX_BOX_LITRES = 600  # a whole adult needs about 400
 # Finer voxels cost time and add nothing that the finest features could use.
@@ -28,8 +28,7 @@ FINEST_SPACING_MM, FINEST_BLUR_MM = 1.5, 1.0
 NOISE_FLOOR = 0.15
 # All but the finest features come from one smaller copy of the image.
 COARSE_SPACING_MM, COARSE_BLUR_MM = 2.5, 1.5
-# Local statistics reach this many times the blur, and give this weight to what is not masked.
-REACH, OUTSIDE_WEIGHT = 1.9, 0.2
+OUTSIDE_WEIGHT = 0.2  # in the local statistics, of what is not masked
 # Levels of the blurred mask: the first takes in the pleura, and the second stays clear of it.
 WITH_PLEURA, CORE = 0.2, 0.99
 # A point with air this far round it feels no wall at the blur by which a fit is judged.
@@ -40,21 +39,30 @@ DEEP_MM = 9.0
 class Scan:
     """`image`, in [0, 1], and `mask`, soft, lie on `grid`.
 
-    The mask is `region` and, in a CT, the trachea. The grid spans `box`: the source's voxels round
-    the mask, in axial order. There is a `body` if the fit is to reach beyond the mask.
+    The mask is `region` and, in a CT, the trachea and any lung that `region` leaves out. `voxels`
+    are the source's in axial order, and the grid spans the `box` of them round the mask. There is
+    a `body` if the whole patient is to be fitted.
     """
 
     source: Volume
     region: Volume
-    missing: Volume | None
+    missing: np.ndarray | None  # on `voxels`
+    voxels: Grid
     box: Grid
     image: Tensor
     mask: Tensor
     grid: Grid
     is_ct: bool
+    is_shaded: bool
     is_lungs: bool
     body: Body | None
     _features: dict[float, Sampler] = field(default_factory=dict)
+
+    def moved(self, matrix: np.ndarray) -> "Scan":
+        """The same scan after a rigid motion. `source` and `region` stay where they are."""
+        grids = {name: getattr(self, name).moved(matrix) for name in ("voxels", "box", "grid")}
+        body = self.body and replace(self.body, grid=self.body.grid.moved(matrix))
+        return replace(self, **grids, body=body, _features={})
 
     def features(self, blur_mm: float) -> Sampler:
         """The image at one scale, less its local mean and over its local spread.
@@ -75,20 +83,37 @@ class Scan:
             seen &= ~missing[(voxels * seen[:, None]).long().unbind(1)]
         return seen
 
+    def seen_body(self) -> Volume:
+        """The body as booleans, without what was filled in beyond the view."""
+        assert self.body
+        inside, grid = self.body.inside > 0.5, self.body.grid
+        if self.missing is not None:
+            inside &= self.sees(world_points(grid, inside.device).view(-1, 3)).view(grid.shape)
+        return Volume(inside.cpu().numpy(), grid)
+
     def coverage(self, points: Tensor) -> Tensor:
         """The mask at (N, 3) points, blurred a little."""
         return self._coverage(points)[:, 0]
 
     def is_deep_in_air(self, points: Tensor) -> Tensor:
         """Whether the image is dark at, and for `DEEP_MM` round, each of (N, 3) points."""
-        image, _, grid = self._coarse
+        image, _, grid = self.coarse
         lookup, steps = Sampler(image[None], grid), DEEP_MM * torch.eye(3, device=points.device)
         around = [lookup(points + step) for step in (0, *steps, *-steps)]
         return torch.cat(around, 1).amax(1) < 0.5
 
+    def density(self, points: Tensor) -> Tensor:
+        """In a CT of lungs, at (N, 3) points: 0 in air and 1 in water."""
+        if self.body:
+            return self.body.hu_at(points) / 1000 + 1
+        (image, _, grid), (low, high) = self.coarse, WINDOWS_HU["lungs"]
+        # Beyond the box there is no lung that the fit knows of.
+        in_box = as_tensor(grid.contains(points.cpu().numpy()), points.device, bool)
+        return (Sampler(image[None], grid)(points)[:, 0] * ((high - low) / 1000)).where(in_box, 1.0)
+
     def sample(self, count: int, generator: torch.Generator, *, level: float = 0.5) -> Tensor:
         """About `count` random points in view where `coverage` is above `level`, by address."""
-        _, mask, grid = self._coarse
+        _, mask, grid = self.coarse
         voxels = (mask >= min(level, CORE * float(mask.max()))).nonzero()
         random = torch.rand(count, 4, generator=generator).to(mask.device)
         picks = (torch.arange(count, device=mask.device) + random[:, 3]) * len(voxels) / count
@@ -99,7 +124,7 @@ class Scan:
     def _normalised(self, blur_mm: float) -> Sampler:
         image, mask, grid, given_mm = self.image, self.mask, self.grid, FINEST_BLUR_MM
         if blur_mm >= COARSE_BLUR_MM:
-            (image, mask, grid), given_mm = self._coarse, COARSE_BLUR_MM
+            (image, mask, grid), given_mm = self.coarse, COARSE_BLUR_MM
         if blur_mm > given_mm:
             source, grid = grid, coarsened(grid, blur_mm)
             sigma = math.sqrt(blur_mm**2 - given_mm**2)
@@ -109,7 +134,8 @@ class Scan:
         return Sampler(contrast.mul_(weight)[None], grid)
 
     @cached_property
-    def _coarse(self) -> tuple[Tensor, Tensor, Grid]:
+    def coarse(self) -> tuple[Tensor, Tensor, Grid]:
+        """The image and the mask on fewer voxels, and their grid."""
         grid = coarsened(self.grid, COARSE_SPACING_MM)
         sigma = math.sqrt(COARSE_BLUR_MM**2 - FINEST_BLUR_MM**2)
         image, mask = (blur(values, self.grid, sigma, grid) for values in (self.image, self.mask))
@@ -117,83 +143,96 @@ class Scan:
 
     @cached_property
     def _coverage(self) -> Sampler:
-        _, mask, grid = self._coarse
+        _, mask, grid = self.coarse
         return Sampler(mask[None], grid)
 
     @cached_property
     def _view(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The matrix from LPS mm to the source's voxels, its shape, and its missing voxels."""
-        grid, device = self.source.grid, self.image.device
+        grid, device = self.voxels, self.image.device
         return (
             as_tensor(np.linalg.inv(grid.affine)[:3].T, device),
             as_tensor(np.array(grid.shape), device),
-            as_tensor(self.missing.array, device, bool) if self.missing else None,
+            None if self.missing is None else as_tensor(self.missing, device, bool),
         )
 
 
 def prepare(
-    image: Volume,
-    mask: Volume,
+    reading: Reading,
+    region: Volume,
     name: str,
-    window: tuple[float, float],
     device: torch.device,
     *,
-    whole: bool,
+    axes: np.ndarray = AXIAL,
+    window: str = "lungs",
+    whole: bool = False,
+    more_lung: Volume | None = None,
 ) -> Scan:
-    """A scan of an image and its boolean mask. CT gets the HU `window`; other images their own.
+    """A scan of an image and its boolean mask, whose patient lies along `axes`.
 
-    With `whole`, a CT gets its body too, if the mask is mostly air and so can be its lungs.
+    A CT gets the named `window`, and other images their own. With `whole` the scan gets a body,
+    if the mask is that body, or is mostly air and so can be its lungs.
     """
-    if min(image.grid.shape) < MIN_VOXELS_PER_AXIS:
-        raise InputError(
-            f"the {name} image is only {min(image.grid.shape)} voxels thick, "
-            f"and a 3D registration needs {MIN_VOXELS_PER_AXIS}"
-        )
-    offset = hounsfield_offset(image)
-    missing = None
-    if offset is not None and (absent := padding(image, offset)) is not None:
-        missing, mask = Volume(absent, image.grid), Volume(mask.array > absent, mask.grid)
-        if not mask.array.any():
+    image, offset, missing = reading.source, reading.offset, reading.missing
+    if missing:
+        region = Volume(region.array > missing.array, region.grid)
+        if not region.array.any():
             raise InputError(f"the {name} mask covers only padding, where the image has no data")
     # One orientation for all, so that flipped or permuted files give the very same fit.
-    values, fitted = image.oriented(), mask.oriented()
-    if offset is not None:
-        fitted = with_airways(values, fitted, offset)
-    box, axial = bounding_box(fitted, MARGIN_MM), values
-    values, inside = values.crop(box), fitted.array[box]
-    if (millilitres := np.count_nonzero(inside) * values.grid.voxel_volume / 1e3) < MIN_MASK_ML:
-        raise InputError(
-            f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
-            "does it cover the lungs, and is the image's spacing in mm?"
-        )
-    if (litres := inside.size * values.grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
-        raise InputError(
-            f"the {name} mask spans {litres:.0f} litres, and the limit is {MAX_BOX_LITRES}: "
-            "is the image's spacing in mm?"
-        )
-    if offset is None:
-        low, high = _quantile_window(values.array[inside], name)
-    else:
-        low, high = window[0] + offset, window[1] + offset
+    axial, fitted = reading.values.oriented(axes), region.oriented(axes)
+    absent = missing and missing.oriented(axes)
+    if more_lung:
+        fitted = Volume(fitted.array | more_lung.oriented(axes).array, fitted.grid)
+    if offset is not None and window == "lungs":
+        fitted = with_airways(axial, fitted, offset)
+    box = bounding_box(fitted, MARGIN_MM)
+    values, inside = axial.crop(box), fitted.array[box]
+    _check_size(inside, values.grid, name)
     is_lungs = False
-    if offset is not None:
+    if offset is None:
+        low, high = quantile_window(values.array[inside], f"the {name} image inside its mask")
+    else:
+        low, high = (end + offset for end in WINDOWS_HU[window])
         sample = values.array[::2, ::3, ::3][inside[::2, ::3, ::3]]
         is_lungs = bool(2 * np.count_nonzero(sample < GAS_HU + offset) > sample.size)
     windowed, soft = (floats(array, device) for array in (values.array, inside))
     windowed.clamp_(low, high).sub_(low).div_(high - low)
     grid = coarsened(values.grid, FINEST_SPACING_MM)
     windowed, soft = (blur(part, values.grid, FINEST_BLUR_MM, grid) for part in (windowed, soft))
+    if absent and absent.array[box].any():
+        share = blur(floats(~absent.array[box], device), values.grid, FINEST_BLUR_MM, grid)
+        windowed = filled_in(windowed / share.clamp(min=0.1), share > 0.5, grid)
     if (fine := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    body = see_body(axial, offset or 0.0, soft, grid) if whole and is_lungs else None
+    is_lungs &= window == "lungs"
+    body = None
+    if whole and (is_lungs or window == "body"):
+        mask = Sampler(soft[None], grid)
+        body = see_body(axial, absent, Tones.of(reading, name), mask, is_lungs=is_lungs)
     return Scan(
-        image, mask, missing, values.grid, windowed, soft, grid, offset is not None, is_lungs, body
+        image,
+        region,
+        absent.array if absent else None,
+        axial.grid,
+        values.grid,
+        windowed,
+        soft,
+        grid,
+        reading.is_ct,
+        reading.is_shaded,
+        is_lungs,
+        body,
     )
 
 
-def _quantile_window(values: np.ndarray, name: str) -> tuple[float, float]:
-    sample = values[:: max(len(values) // 200_000, 1)].astype(np.float64)
-    for low, high in (np.percentile(sample, (0.5, 99.5)), (values.min(), values.max())):
-        if high > low:
-            return float(low), float(high)
-    raise InputError(f"the {name} image is constant inside its mask, so there is nothing to align")
+def _check_size(mask: np.ndarray, grid: Grid, name: str) -> None:
+    if (millilitres := np.count_nonzero(mask) * grid.voxel_volume / 1e3) < MIN_MASK_ML:
+        raise InputError(
+            f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
+            "is it the right mask, and is the image's spacing in mm?"
+        )
+    if (litres := mask.size * grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
+        raise InputError(
+            f"the {name} mask spans {litres:.0f} litres, and the limit is {MAX_BOX_LITRES}: "
+            "is the image's spacing in mm?"
+        )

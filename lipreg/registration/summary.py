@@ -8,6 +8,7 @@ from lipreg.fields.figures import LandmarkErrors, VolumeChange
 # Landmarks lie on voxels, so on a pair that was aligned already a good fit can add this much.
 LANDMARK_NOISE_MM = 0.5
 SIMILARITY_NOISE, RESIDUAL_NOISE_HU = 0.01, 2.0
+DOUBTFUL_MM = 3.0  # an expected error beyond this is doubtful
 
 
 class BodyFigures(TypedDict, total=False):
@@ -15,27 +16,38 @@ class BodyFigures(TypedDict, total=False):
 
     slip_layer_ml: float
     max_slip_mm: float
-    turn_degrees: float
     residual_hu_before: float
     residual_hu_after: float
 
 
-class Summary(VolumeChange, BodyFigures, LandmarkErrors):
+class Trust(TypedDict):
+    similarity_before: float
+    similarity_after: float
+    similarity_needed: float
+    uncertainty_mm: float
+    doubtful_share: float
+    doubtful_shares: dict[str, float]
+    unmatched_ml: float
+    warning: str
+
+
+class Summary(Trust, VolumeChange, BodyFigures, LandmarkErrors):
     """A plain dict. docs/usage.md explains each key."""
 
     status: Literal["ok", "failed"]
     reason: str
     fitted: Literal["body", "lungs", "masks"]
+    has_lungs: bool
     budget_limited: bool
     fold_free: bool
     proven_bound: float
     max_strain: float
     network_bounds: list[float]
-    similarity_before: float
-    similarity_after: float
+    turn_degrees: float
     method: str
     options: dict[str, Any]
     region: str
+    initial: str
     budget: float
     seed: int
     device: str
@@ -53,6 +65,9 @@ def doubts(summary: Mapping[str, Any]) -> list[Doubt]:
     if (least := summary["det_j_min"]) <= 0:
         advice = f"det J falls to {least:.2f}, so the field has no inverse there."
         found.append(Doubt("the field folds", advice))
+    if warning := summary.get("warning"):
+        advice = "Use the field only where the map of uncertainty allows."
+        found.append(Doubt(warning, advice))
     if summary.get("tre", 0) > summary.get("tre_before", 0) + LANDMARK_NOISE_MM:
         advice = "Check the overlays, and that the two landmark files are paired and not swapped."
         found.append(Doubt("the landmarks moved apart", advice))
@@ -62,7 +77,7 @@ def doubts(summary: Mapping[str, Any]) -> list[Doubt]:
         summary.get("residual_hu_after", 0)
         > summary.get("residual_hu_before", 0) + RESIDUAL_NOISE_HU
     ):
-        advice = "Outside the lungs, the images agreed better before the fit."
+        advice = "Its tissue agreed better before the fit."
         found.append(Doubt("the body moved apart", advice))
     return found
 

@@ -1,5 +1,6 @@
 """Hold a fitted field to its limits, and prove what then holds."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from lipreg.fields.repair import ROUNDINGS, hold
 from lipreg.fields.rigid import overall_turn, turned
 from lipreg.fields.sampling import CPU, as_tensor, world_points
 from lipreg.fields.slip import Joined, join, slip_layer, spread
-from lipreg.geometry import Volume
+from lipreg.geometry import Volume, mapped
 from lipreg.nn import full_precision
 from lipreg.registration.problem import Fit, Problem
 
@@ -22,6 +23,7 @@ TURN_STEP = 23  # so few of the nodes give the turn, and a prime falls in no row
 
 class Verified(NamedTuple):
     deformation: Deformation
+    in_frame: Deformation  # the same, to the moving scan where the fit sees it
     tissue: Tissue | None
     budget_limited: bool
     fold_free: bool
@@ -39,18 +41,30 @@ class _Held(NamedTuple):
 
 def verify(problem: Problem, fit: Fit, *, guaranteed: bool) -> Verified:
     """A method that is not `guaranteed` keeps its field as it was fitted."""
+    pose = _combined(problem.pose, fit.pose)
+    posing = 0.0
+    if pose is not None:
+        voxels = problem.fixed.voxels
+        shifts = mapped(pose, voxels.corners()) - voxels.corners()
+        posing = rounding_strain(Volume(shifts, voxels), _voxel_mm(problem))
+        problem = replace(problem, budget=problem.budget - posing)
     held = _Held(fit.lattice, False)
     if guaranteed:
         held = _held_body(problem, fit) if problem.is_whole else _held_in_mask(problem, fit.lattice)
-    rounding = rounding_strain(held.lattice, _voxel_mm(problem))
+    rounding = rounding_strain(held.lattice, _voxel_mm(problem)) + posing
     strain, fold_free = prove(
         held.lattice, tissue=held.tissue, rounding=rounding, device=problem.device
     )
-    deformation = Deformation(held.lattice.oriented(problem.fixed.source.grid.direction))
+    lattice = held.lattice.oriented(problem.fixed.source.grid.direction)
+    fields = Deformation(lattice, pose), Deformation(lattice, fit.pose)
     bound = strain + rounding if strain else 0.0
-    return Verified(
-        deformation, held.tissue, held.limited, fold_free, strain, bound, held.max_slip_mm
-    )
+    return Verified(*fields, held.tissue, held.limited, fold_free, strain, bound, held.max_slip_mm)
+
+
+def _combined(second: np.ndarray | None, first: np.ndarray | None) -> np.ndarray | None:
+    if second is None or first is None:
+        return first if second is None else second
+    return None if np.allclose(both := second @ first, np.eye(4), atol=1e-9) else both
 
 
 def _held_in_mask(problem: Problem, fitted: Volume) -> _Held:
@@ -97,8 +111,8 @@ def _largest_slip(problem: Problem, joined: Joined) -> float:
     """Where the moving scan does not reach, both fields are only guesses."""
     grid = joined.lattice.grid
     nodes = np.unravel_index(joined.sliding, grid.shape)
-    mapped = grid.to_world(np.transpose(nodes)) + joined.lattice.array[nodes]
-    seen = problem.moving.sees(as_tensor(mapped, problem.device)).cpu().numpy()
+    ends = grid.to_world(np.transpose(nodes)) + joined.lattice.array[nodes]
+    seen = problem.moving.sees(as_tensor(ends, problem.device)).cpu().numpy()
     return float(joined.slip_mm.max(initial=0, where=seen))
 
 

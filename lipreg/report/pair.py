@@ -8,12 +8,13 @@ import numpy as np
 
 from lipreg.io import itk, nifti
 from lipreg.io.paths import suffix_of
+from lipreg.registration.methods import LINEAR
 from lipreg.registration.record import Record
-from lipreg.registration.summary import doubts
-from lipreg.registration.verdict import MIN_SIMILARITY
+from lipreg.registration.summary import DOUBTFUL_MM, doubts
+from lipreg.registration.verdict import PLAIN
 from lipreg.report.charts import chart
 from lipreg.report.page import render
-from lipreg.report.views import GRID_MM, SOFT_WINDOW_HU, WINDOW_HU, Scene, View
+from lipreg.report.views import GRID_MM, SOFT_WINDOW_HU, UNCERTAINTY_SCALE, WINDOW_HU, Scene, View
 
 _NOT_DICOM = (*nifti.SUFFIXES, *itk.FORMATS, ".raw", ".zraw", ".raw.gz")
 _NOT_DICOM += (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json")
@@ -39,11 +40,13 @@ def report_page(result: Record) -> str:
         losses=chart(stages),
         landmarks=_landmarks(result),
         names=shown_names(result.input_files),
-        litres=lambda mask: np.count_nonzero(mask.array) * mask.grid.voxel_volume / 1e6,
+        litres=lambda mask: mask.marked_ml / 1000,
+        uncertainty_scale=UNCERTAINTY_SCALE,
         grid_mm=GRID_MM,
         window_hu=WINDOW_HU,
         soft_window_hu=SOFT_WINDOW_HU,
-        needed=MIN_SIMILARITY,
+        needed=result.summary.get("similarity_needed", PLAIN.similarity),
+        doubtful_mm=DOUBTFUL_MM,
     )
 
 
@@ -58,8 +61,18 @@ def verdict(result: Record) -> Banner:
         text = f"{reason[:1].upper()}{reason[1:]}. Do not use this field."
         return Banner("failed", "The registration failed", text)
     if found := doubts(summary):
+        if found[0].sign == summary.get("warning"):
+            return Banner(
+                "warning", "Only partly registered", f"{found[0].sign}. {found[0].advice}"
+            )
         return Banner("warning", f"Registered, but {found[0].sign}", found[0].advice)
     folds = "is proven never to fold" if summary["fold_free"] else "folds at no voxel"
+    if summary["method"] in LINEAR:
+        return Banner(
+            "ok",
+            f"Registered by one {summary['method']} map",
+            "It does not follow breathing or any other local motion.",
+        )
     if result.body:
         return Banner("ok", "Registered", f"The whole body was fitted, and the field {folds}.")
     text = f"The images agree inside the mask, and the field {folds}. Do not use it outside."

@@ -11,6 +11,7 @@ from PIL import Image, ImageColor
 # Magenta and green add up to grey, and stay apart in the common kinds of colour blindness.
 FIXED, MOVING = np.array([255, 0, 255], np.float32), np.array([0, 255, 0], np.float32)
 OUTLINE, FOLD, SLIP = (255, 190, 60), (170, 255, 0), (40, 190, 170)
+DOUBT = (255, 255, 255)
 DIVERGING = ("#123f8c", "#5b9bd5", "#f4f4f0", "#ec8a5a", "#9c1220")
 RISING = ("#1d1145", "#6a2a86", "#c44470", "#f58f4c", "#fbf0a8")
 

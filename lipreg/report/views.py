@@ -8,9 +8,10 @@ from scipy.ndimage import gaussian_filter
 
 from lipreg.anatomy.hounsfield import hounsfield_offset
 from lipreg.fields.jacobians import determinant, gradients_at, strain
-from lipreg.fields.sampling import as_tensor
-from lipreg.geometry import Volume
+from lipreg.fields.sampling import as_tensor, values_at
+from lipreg.geometry import Volume, mapped
 from lipreg.registration.record import Record
+from lipreg.registration.summary import DOUBTFUL_MM
 from lipreg.report import pictures
 from lipreg.report.charts import coordinates, ticks
 from lipreg.report.pictures import Scale, blend, data_url, grey
@@ -21,6 +22,7 @@ GRID_MM = 15.0
 # The colour scales hold this percentage of the mask.
 COVERED = 99.5
 DET_LIMITS = (1.1, 1.25, 1.5, 2.0, 3.0, 4.0, 8.0)
+UNCERTAINTY_SCALE = Scale("expected error, in mm", pictures.RISING, [0, 1.5, 3, 4.5, 6])
 
 
 class Scene:
@@ -32,7 +34,7 @@ class Scene:
         self.fitted = result.body or result.fixed_mask
         inside = scattered(self.fitted)
         self.planes = planes_through(inside, scattered(result.fixed_mask))
-        displacements = moved(result.deformation, inside) - inside
+        displacements = moved(result.deformation.unposed, inside) - inside
         self.shift = displacements.mean(0)
         self.distance = np.linalg.norm(displacements, axis=1).mean()
 
@@ -59,10 +61,17 @@ class Scene:
         strain_ticks = ticks(0, max(float(np.percentile(strains, COVERED)), 0.05))
         self.strain_scale = Scale("strain ‖∇u‖₂, in mm per mm", pictures.RISING, strain_ticks)
 
+    def placed(self, points: np.ndarray) -> np.ndarray:
+        """Points of the fixed image, carried by the pose and the mean shift alone."""
+        pose = self.result.deformation.pose
+        return points + self.shift if pose is None else mapped(pose, points + self.shift)
+
     def derivatives(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """det J and the strain at (..., 3) points, over one voxel, as in jacobian.nii.gz."""
         flat = as_tensor(points.reshape(-1, 3), dtype=np.float64)
-        gradients = gradients_at(self.result.deformation.displacement, flat, self.result.fixed_grid)
+        gradients = gradients_at(
+            self.result.deformation.unposed.displacement, flat, self.result.fixed_grid
+        )
         # Where a fit has diverged, it shows as a fold.
         det = determinant(gradients).nan_to_num(0).numpy()
         if self.result.tissue:
@@ -113,6 +122,14 @@ class View:
         scale = self.scene.strain_scale
         return data_url(self._map(scale, self._derivatives[1] / scale.ticks[-1]))
 
+    def uncertainty(self) -> str:
+        errors, scale = self.scene.result.expected_errors, UNCERTAINTY_SCALE
+        assert errors
+        mm = values_at(errors, self.plane.points)[..., 0]
+        picture = blend(grey(self._fixed), scale.paint(mm / scale.ticks[-1]), 0.75 * self._cover)
+        doubtful = pictures.outline(mm / (2 * DOUBTFUL_MM)) * self._cover
+        return data_url(blend(picture, pictures.DOUBT, doubtful))
+
     def backdrop(self) -> str:
         return data_url(grey(0.6 * self._moving))
 
@@ -120,7 +137,7 @@ class View:
         return _marked(self._fixed, self._inside)
 
     def moving_mask(self) -> str:
-        mask = self._soft(self.scene.result.moving_mask, self.plane.points + self.scene.shift)
+        mask = self._soft(self.scene.result.moving_mask, self.scene.placed(self.plane.points))
         return _marked(self._moving, mask)
 
     @property
@@ -129,8 +146,8 @@ class View:
         plane, fine = self.plane, 3
         down, right = (np.arange(GRID_MM / 2, size, GRID_MM / fine) for size in plane.size_mm)
         points = plane.corner + np.stack(np.meshgrid(down, right, indexing="ij"), -1) @ plane.axes
-        mapped = moved(self.scene.result.deformation, points) - self.scene.shift
-        flat = (mapped - plane.corner) @ plane.axes[::-1].T
+        ends = moved(self.scene.result.deformation.unposed, points) - self.scene.shift
+        flat = (ends - plane.corner) @ plane.axes[::-1].T
         return [coordinates(line) for line in (*flat[::fine], *flat.swapaxes(0, 1)[::fine])]
 
     @cached_property
@@ -139,7 +156,7 @@ class View:
 
     @cached_property
     def _moving(self) -> np.ndarray:
-        return self.scene.light(1, self.plane.points + self.scene.shift)
+        return self.scene.light(1, self.scene.placed(self.plane.points))
 
     @cached_property
     def _inside(self) -> np.ndarray:

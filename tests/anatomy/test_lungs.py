@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from lipreg.anatomy.hounsfield import hounsfield_offset, padding
+from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.anatomy.view import padding
 from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume, bounding_box
 from lipreg.io.images import ras_affine, to_sitk, write_volume

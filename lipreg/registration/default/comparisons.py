@@ -9,19 +9,17 @@ from torch import Tensor
 from lipreg.fields.filters import blur, coarsened, local_contrast
 from lipreg.fields.jacobians import damped_inverse, gradients_on
 from lipreg.fields.sampling import Sampler
-from lipreg.registration.body import BLUR_MM, Body
+from lipreg.registration.body import Body
 from lipreg.registration.default.refinement import Comparison, Field, Level
 from lipreg.registration.problem import Problem
-from lipreg.registration.scan import REACH
+from lipreg.registration.tones import REACH
 
 # Where the mask's coverage lies between these, a point belongs to its rim.
 RIM_FROM, RIM_TO = 0.4, 0.995
 # A layer's points gain their weight between these shares of it.
 FADE_FROM, FADE_TO = 0.4, 0.9
-# Contrast in this window counts twice, as organs differ by little. The scale spans air to blood.
-SOFT_TISSUE_HU, SCALE_HU = (-150.0, 250.0), 1100.0
-# From this blur on, a layer is compared on voxels of twice the size.
-HALVED_FROM_MM = 4.0
+# From this many times the body's own blur on, a layer is compared on voxels of twice the size.
+HALVED_FROM = 2.6
 UNWARP_DAMPING = 0.02  # keeps the inverse Jacobian finite where a young field folds
 # Round a layer: for its images, and for its field, as the wall may yet move outwards.
 MARGIN_MM, LATTICE_MARGIN_MM = 6.0, 18.0
@@ -32,7 +30,7 @@ def in_lungs(problem: Problem, level: Level) -> Comparison:
     fixed, moving = problem.fixed, problem.moving
 
     def counted(points: Tensor, mapped: Tensor) -> Tensor:
-        coverage, seen = fixed.coverage(points), fixed.sees(points) & moving.sees(mapped)
+        coverage, seen = fixed.coverage(points), problem.compared(points, mapped)
         return seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
 
     wanted, found = (scan.features(level.blur_mm) for scan in (fixed, moving))
@@ -50,7 +48,8 @@ class Layer:
         self.problem, self._floor = problem, floor
         fixed = problem.bodies[0]
         self.grid = fixed.grid.crop(fixed.box_round(mask, LATTICE_MARGIN_MM))
-        self._fixed = replace(fixed, inside=mask).crop(fixed.box_round(mask, MARGIN_MM))
+        matched = mask * (1 - problem.unmatched_on(fixed.grid)) if problem.unmatched else mask
+        self._fixed = replace(fixed, inside=matched).crop(fixed.box_round(mask, MARGIN_MM))
         self._scales: dict[float, _Scale] = {}
 
     def compare(self, field: Field, level: Level) -> Comparison:
@@ -61,7 +60,7 @@ class Layer:
         pulled = (moving.halved if scale.is_halved else moving).pulled(field.on(grid).vectors, grid)
 
         def counted(points: Tensor, mapped: Tensor) -> Tensor:
-            seen = self.problem.fixed.sees(points) & self.problem.moving.sees(mapped)
+            seen = self.problem.compared(points, mapped)
             return seen * ((scale.coverage(points) - FADE_FROM) / (FADE_TO - FADE_FROM)).clamp(0, 1)
 
         unwarp = damped_inverse(gradients_on(*field), UNWARP_DAMPING)
@@ -72,9 +71,9 @@ class _Scale:
     """A layer at one blur. Only what lies in the layer is blurred into it."""
 
     def __init__(self, layer: Body, blur_mm: float, floor: float) -> None:
-        self.is_halved = blur_mm >= HALVED_FROM_MM
+        self.is_halved = blur_mm >= HALVED_FROM * layer.blur_mm
         self.body = body = layer.halved if self.is_halved else layer
-        self._sigma = math.sqrt(max(blur_mm**2 - (BLUR_MM * (1 + self.is_halved)) ** 2, 0))
+        self._sigma = math.sqrt(max(blur_mm**2 - body.blur_mm**2, 0))
         self._grid, self._reach_mm, self._floor = (
             coarsened(body.grid, blur_mm),
             REACH * blur_mm,
@@ -88,7 +87,7 @@ class _Scale:
         return self._shares(points)[:, 0]
 
     def features(self, hu: Tensor) -> Sampler:
-        tone = hu.clamp(*SOFT_TISSUE_HU).add_(hu).div_(SCALE_HU)
+        tone = self.body.tones.tone(hu)
         if self._sigma:
             tone = self._blurred(tone.mul_(self.body.inside)).div_(self._share.clamp(min=1e-3))
         contrast = local_contrast(tone, self._share, self._grid, self._reach_mm, self._floor)

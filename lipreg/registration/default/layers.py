@@ -1,5 +1,8 @@
 """The two layers of a body: the organs inside the rib cage, and the wall that they slide along."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,8 +13,14 @@ from lipreg.registration.body import SPACING_MM
 from lipreg.registration.default.comparisons import Layer
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
-from lipreg.registration.default.wall import anatomical_wall, corrected_wall, without_seam
-from lipreg.registration.default.wall_start import WallPoints
+from lipreg.registration.default.wall import (
+    BY_LUNGS,
+    Anatomical,
+    anatomical_wall,
+    corrected_wall,
+    without_seam,
+)
+from lipreg.registration.default.wall_start import WallPoints, affine_part
 from lipreg.registration.problem import Wall
 
 # Contrast well below these parts of the range from air to blood is noise. Vessels are faint.
@@ -31,22 +40,43 @@ class LayerLevels(NamedTuple):
     organs: list[Level]  # heart and belly, once the lungs and the wall are known
 
 
+class Inside(NamedTuple):
+    """Fields of the rib cage's inside and of the lungs. A fit in masks has one field for both."""
+
+    organs: Field
+    lungs: Field
+    anatomy: Anatomical | None
+
+
+def fit_inside(
+    refiner: Refiner, start: Field, cage_levels: list[Level], lung_levels: list[Level]
+) -> Inside:
+    problem, anatomy = refiner.problem, None
+    if problem.is_whole:
+        body = problem.bodies[0]
+        # A lung that has filled still lies inside the ribs.
+        lungs = (
+            body.lungs.maximum(problem.lost_lung_on(body.grid)) if problem.unmatched else body.lungs
+        )
+        anatomy = anatomical_wall(replace(body, lungs=lungs))
+        cage = anatomy.cage if anatomy else body.with_skin
+        start = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, cage_levels)
+    return Inside(start, refiner.lungs(start, lung_levels), anatomy)
+
+
 def fit_layers(
-    refiner: Refiner, start: Field, levels: LayerLevels, lung_levels: list[Level], *, sliding: bool
+    refiner: Refiner, inside: Inside, levels: LayerLevels, *, sliding: bool
 ) -> tuple[Volume, Wall | None]:
     """The field inside the rib cage, and the wall. With no wall, the field is the whole body's."""
-    problem = refiner.problem
+    problem, (organs, lungs, anatomy) = refiner.problem, inside
     body, lattice = problem.bodies[0], problem.body_lattices()[0]
-    anatomy = anatomical_wall(body)
     cage = anatomy.cage if anatomy else body.with_skin
-    organs = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, levels.cage)
-    lungs = refiner.lungs(organs, lung_levels)
     sparse = coarsened(body.grid, NODES_MM)
     near_lungs = (HANDOVER_GAIN * blur(body.lungs, body.grid, HANDOVER_MM, body.grid)).clamp_(max=1)
     organs = _mixed(organs, lungs, near_lungs, body.grid, sparse)
 
-    def finished(inside: Tensor) -> Field:
-        field, rest = organs, inside * (1 - near_lungs)
+    def finished(mask: Tensor) -> Field:
+        field, rest = organs, mask * (1 - near_lungs)
         if rest.any():
             layer = Layer(problem, rest, TISSUE_FLOOR)
             field = refiner.layer(layer, organs, levels.organs, held=body.lungs)
@@ -54,25 +84,34 @@ def fit_layers(
 
     if not anatomy:
         return finished(cage).volume(), None
-    wall = _fit_wall(refiner, body.with_skin * (1 - cage), lungs, levels)
-    depth = corrected_wall(problem, anatomy, organs, wall)
+    wall = fit_wall(
+        refiner, cage, partial(affine_part, body, lungs), levels.wall_start, levels.wall
+    )
+    depth = corrected_wall(problem, anatomy, organs, wall, BY_LUNGS)
     mm = resize_volume(depth, body.grid, problem.device)
     inner = finished(((mm - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1))
     inner, outer = without_seam(inner, wall.on(lattice), depth)
     return inner.volume(), Wall(outer.volume(), depth, sliding)
 
 
-def _fit_wall(refiner: Refiner, wall: Tensor, lungs: Field, levels: LayerLevels) -> Field:
-    """From the start that does best in the first levels."""
+def fit_wall(
+    refiner: Refiner,
+    cage: Tensor,
+    along: Callable[[Grid], Field],
+    first: list[Level],
+    rest: list[Level],
+) -> Field:
+    """From the start that does best in the `first` levels. `along` moves with the organs."""
     problem = refiner.problem
+    wall = problem.bodies[0].with_skin * (1 - cage)
     layer, points = Layer(problem, wall, TISSUE_FLOOR), WallPoints(problem, wall)
     tried = []
-    for start in points.starts(lungs, coarsened(layer.grid, levels.wall_start[0].spacing_mm)):
+    for start in points.starts(along(coarsened(layer.grid, first[0].spacing_mm))):
         trial = Refiner(problem)
-        tried.append((trial.layer(layer, start, levels.wall_start), trial.losses))
+        tried.append((trial.layer(layer, start, first), trial.losses))
     field, losses = min(tried, key=lambda attempt: points.miss(attempt[0]))
     refiner.losses += losses
-    return refiner.layer(layer, field, levels.wall)
+    return refiner.layer(layer, field, rest)
 
 
 def _mixed(field: Field, other: Field, share: Tensor, grid: Grid, onto: Grid) -> Field:

@@ -1,4 +1,4 @@
-"""A chain of small Lipschitz networks, which finds the lungs' motion from a rough start."""
+"""Chains of small Lipschitz networks, which find the motion from a rough start."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from lipreg.fields.sampling import Sampler, world_points
 from lipreg.geometry import Grid
 from lipreg.nn import LipschitzNetwork, lipschitz_bound, train
+from lipreg.nn.networks import stacked
 from lipreg.registration.default.refinement import Field
 from lipreg.registration.designs import SHORT_RUN_BETAS, Network, displacement_network
 from lipreg.registration.problem import UNIT_MM, Problem, in_chunks
@@ -35,41 +36,55 @@ class Stage(NamedTuple):
     points: int
 
 
+class Chains(NamedTuple):
+    fields: list[Field]
+    losses: list[list[float]]  # of each stage, averaged over the chains
+    bounds: list[float]  # of each stage, exact and for every chain
+
+
 def fit_networks(
-    problem: Problem, start: Field, stages: list[Stage], kind: Network
-) -> tuple[Field, list[list[float]], list[float]]:
-    """The field after all `stages`, the losses of each, and its network's exact bound."""
+    problem: Problem, start: Field, stages: list[Stage], kind: Network, count: int = 1
+) -> Chains:
+    """`count` chains of all `stages`. They differ by chance, and train as one batch."""
     grid = start.grid
     nodes = world_points(grid, problem.device).view(-1, 3)
-    mapped, losses, bounds = nodes + start.vectors.flatten(1).T, [], []
+    mapped, losses, bounds = (nodes + start.vectors.flatten(1).T).expand(count, -1, -1), [], []
     for number, stage in enumerate(stages, 1):
         label = problem.label(f"stage {number}/{len(stages)}")
         mapped, stage_losses, bound = _add_stage(problem, mapped, grid, stage, kind, label)
         losses.append(stage_losses)
         bounds.append(bound)
-    return Field((mapped - nodes).T.reshape(3, *grid.shape), grid), losses, bounds
+    fields = [Field((ends - nodes).T.reshape(3, *grid.shape), grid) for ends in mapped]
+    return Chains(fields, losses, bounds)
 
 
 def _add_stage(
     problem: Problem, mapped: Tensor, grid: Grid, stage: Stage, kind: Network, label: str | None
 ) -> tuple[Tensor, list[float], float]:
-    """Fit one stage after those that took the lattice's nodes to `mapped`, and move them on."""
-    fixed, moving, generator = problem.fixed, problem.moving, problem.generator
+    """Fit a stage after those that took the nodes to (chains, N, 3) `mapped`, and move them on."""
+    fixed, moving, generator, count = problem.fixed, problem.moving, problem.generator, len(mapped)
     frequency = min(stage.frequency, FREQUENCY_LIMIT_MM / problem.voxel_mm)
     pool = fixed.sample(stage.steps * stage.points // 2, generator, level=WITH_PLEURA)
     # Earlier stages are frozen, so the lattice stands in for them all.
-    start = Sampler(mapped.T.reshape(3, *grid.shape), grid)(pool)
+    start = torch.cat([Sampler(ends.T.reshape(3, *grid.shape), grid)(pool) for ends in mapped])
     centre = start.mean(0)
-    wanted, lookup = fixed.features(stage.blur_mm)(pool), moving.features(stage.blur_mm)
+    wanted = fixed.features(stage.blur_mm)(pool).repeat(count, 1)
+    lookup = moving.features(stage.blur_mm)
     # Points are drawn where either image has structure, as flat tissue gives no gradient.
     structure = (wanted.abs() + lookup(start).abs())[:, 0]
     weights = (structure + LEAST_DRAW).clamp(max=MOST_DRAW) * moving.sees(start)
     table = torch.cat([(start - centre) / UNIT_MM, start, wanted], 1)
-    network = _identity_network(kind, frequency, generator).to(problem.device)
+    network = stacked([_identity_network(kind, frequency, generator) for _ in range(count)])
+    network.to(problem.device)
+    batches = [
+        draw_batches(part, stage.steps, stage.points, generator) + chain * len(pool)
+        for chain, part in enumerate(weights.view(count, -1))
+    ]
 
     def loss(batch: Tensor) -> Tensor:
         inputs, points, values = table.index_select(0, batch).split_with_sizes((3, 3, 1), 1)
-        return mismatch(lookup(torch.add(points, network(inputs), alpha=UNIT_MM)) - values)
+        shifts = network(inputs.view(count, -1, 3)).view(-1, 3)
+        return mismatch(lookup(torch.add(points, shifts, alpha=UNIT_MM)) - values)
 
     losses = train(
         network,
@@ -78,11 +93,14 @@ def _add_stage(
         learning_rate=LEARNING_RATE,
         bias_rate=BIAS_RATE / frequency,
         betas=SHORT_RUN_BETAS,
-        batches=draw_batches(weights, stage.steps, stage.points, generator),
+        batches=torch.cat(batches, 1),
         progress=label,
     )
-    moved = mapped + UNIT_MM * in_chunks(network, (mapped - centre) / UNIT_MM)
-    return moved, losses, lipschitz_bound(network)
+    return (
+        mapped + UNIT_MM * in_chunks(network, (mapped - centre) / UNIT_MM),
+        losses,
+        lipschitz_bound(network),
+    )
 
 
 def _identity_network(

@@ -37,6 +37,11 @@ class Field(NamedTuple):
     vectors: Tensor
     grid: Grid
 
+    @classmethod
+    def affine(cls, matrix: np.ndarray, grid: Grid, device: torch.device) -> "Field":
+        vectors = world_points(Grid(grid.shape, (matrix - np.eye(4)) @ grid.affine), device)
+        return cls(vectors.movedim(-1, 0), grid)
+
     def on(self, grid: Grid) -> "Field":
         return Field(resize(self.vectors, self.grid, grid), grid)
 

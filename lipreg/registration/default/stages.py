@@ -2,20 +2,28 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
+import torch
+
 from lipreg.fields.filters import coarsened
-from lipreg.fields.sampling import world_points
+from lipreg.fields.sampling import Sampler
 from lipreg.geometry import Grid
-from lipreg.registration.default.layers import LayerLevels, fit_layers
+from lipreg.registration.default.layers import LayerLevels, fit_inside, fit_layers
+from lipreg.registration.default.lungless import LunglessLevels, fit_lungless
 from lipreg.registration.default.networks import Stage, fit_networks
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
+from lipreg.registration.default.unmatched import without_unmatched
 from lipreg.registration.designs import Network
 from lipreg.registration.prealign import prealign
 from lipreg.registration.problem import Fit, Problem
+from lipreg.registration.scan import WITH_PLEURA
+from lipreg.registration.similarity import correlation
 
 # The pleura seems to move as the lung gets denser, so in the end the vessels alone decide.
 RIM = 0.01
 NODES_MM = 8.0  # between the points that the networks move
+START_BLUR_MM, START_POINTS = 8.0, 4000  # by which two starts are compared
 
 Quality = Literal["fast", "default", "best"]
 
@@ -85,6 +93,34 @@ LAYER_LEVELS: dict[Quality, LayerLevels] = {
         organs=_levels((3, 14, 3, 100, 1), (2, 12, 3, 40, 1), (1.5, 10, 3, 30, 1)),
     ),
 }
+_ROUND = (
+    _levels((3, 16, 3, 150, 0.4), (2, 12, 3, 80, 0.3)),
+    _levels((3, 20, 3, 250, 6), (2, 16, 3, 100, 5)),
+)
+_LUNGLESS = LunglessLevels(
+    chains=4,
+    networks=[
+        Stage(8, 4, 80, 512),
+        Stage(5, 8, 150, 512),
+        Stage(4, 12, 150, 512),
+        Stage(3, 16, 150, 512),
+    ],
+    whole=_levels((3, 12, 6, 100, 0.3), (2, 10, 5, 40, 0.3)),
+    alone=_levels((2, 12, 3, 80, 0.3), (1.5, 9, 3, 30, 0.2), (1, 7, 3, 12, 0.12)),
+    wall_start=_levels((6, 40, 3, 1500, 10), (4, 28, 3, 500, 8)),
+    rounds=[
+        *[_ROUND] * 3,
+        (
+            _levels((2, 12, 3, 80, 0.3), (1.5, 8, 3, 30, 0.12), (1, 6, 4, 10, 0.05)),
+            _levels((1.5, 12, 3, 40, 3), (1, 10, 3, 20, 2)),
+        ),
+    ],
+)
+LUNGLESS_LEVELS: dict[Quality, LunglessLevels] = {
+    "fast": _LUNGLESS._replace(chains=1, rounds=[_ROUND] * 3),
+    "default": _LUNGLESS,
+    "best": _LUNGLESS._replace(chains=8, rounds=[_ROUND, *_LUNGLESS.rounds]),
+}
 
 
 def fit_stages(
@@ -94,27 +130,43 @@ def fit_stages(
     network: Network = "ffn",
     sliding: bool = True,
 ) -> Fit:
-    (stages, levels), refiner = SCHEDULES[quality], Refiner(problem)
+    if problem.is_lungless:
+        start = _start(problem, problem.body_lattices()[0])
+        return fit_lungless(problem, start, LUNGLESS_LEVELS[quality], network, sliding=sliding)
+    (stages, levels), layers = SCHEDULES[quality], LAYER_LEVELS[quality]
+    lattice = problem.lattice()
     if problem.is_whole:
-        layers = LAYER_LEVELS[quality]
         stages, lattice = stages[: layers.networks], problem.body_lattices()[0]
-    else:
-        lattice = problem.lattice()
     # A neighbouring phase gives the coarse motion, so the last network is enough.
-    stages = stages[-1:] if problem.start else stages
-    field, losses, bounds = fit_networks(
-        problem, _start(problem, coarsened(lattice, NODES_MM)), stages, network
-    )
-    if not problem.is_whole:
-        fitted = refiner.lungs(field, levels).on(lattice).volume()
-        return Fit(fitted, losses + refiner.losses, bounds)
-    organs, wall = fit_layers(refiner, field, layers, levels, sliding=sliding)
-    return Fit(organs, losses + refiner.losses, bounds, wall)
+    stages = stages[-1:] if problem.neighbour else stages
+    chains = fit_networks(problem, _start(problem, lattice), stages, network)
+    refiner = Refiner(problem)
+    inside = fit_inside(refiner, chains.fields[0], layers.cage, levels)
+    refiner, inside = without_unmatched(refiner, inside, layers.cage, levels)
+    organs, wall = inside.lungs.on(lattice).volume(), None
+    if problem.is_whole:
+        organs, wall = fit_layers(refiner, inside, layers, sliding=sliding)
+    unmatched = refiner.problem.unmatched
+    return Fit(organs, chains.losses + refiner.losses, chains.bounds, wall, unmatched=unmatched)
 
 
-def _start(problem: Problem, grid: Grid) -> Field:
-    if problem.start:
-        return Field(problem.start.on(grid, problem.device), grid)
-    scale, shift = prealign(problem.fixed, problem.moving, problem.generator)
-    nodes = world_points(grid, problem.device)
-    return Field((nodes * scale + shift - nodes).movedim(-1, 0), grid)
+def _start(problem: Problem, lattice: Grid) -> Field:
+    """The search's start, or the one from the masks' shapes if the images agree better under it."""
+    grid = coarsened(lattice, NODES_MM)
+    if problem.neighbour:
+        return Field(problem.neighbour.on(grid, problem.device), grid)
+    fixed, moving, start = problem.fixed, problem.moving, problem.start
+    searched = Field.affine(start.matrix, grid, problem.device)
+    if not start.score or problem.is_lungless:
+        return searched
+    scale, shift = prealign(fixed, moving, problem.generator)
+    matrix = np.diag([*scale.tolist(), 1])
+    matrix[:3, 3] = shift.tolist()
+    points = fixed.sample(START_POINTS, torch.Generator().manual_seed(0), level=WITH_PLEURA)
+
+    def agreement(field: Field) -> float:
+        mapped = points + Sampler(*field)(points)
+        found = moving.features(START_BLUR_MM)(mapped) * moving.sees(mapped)[:, None]
+        return float(correlation(fixed.features(START_BLUR_MM)(points), found))
+
+    return max(Field.affine(matrix, grid, problem.device), searched, key=agreement)

@@ -24,15 +24,15 @@ class WallPoints:
     def __init__(self, problem: Problem, wall: Tensor) -> None:
         self._problem, (body, self._moving) = problem, problem.bodies
         masks = wall > 0.5, (wall > 0.5) & (body.hu > BONE_HU)
-        self._points = torch.cat([body.points(mask, POINTS // 2) for mask in masks])
+        points = torch.cat([body.points(mask, POINTS // 2) for mask in masks])
+        self._points = points[problem.shows(points)]
         self._wanted = body.hu_at(self._points)
 
-    def starts(self, lungs: Field, grid: Grid) -> list[Field]:
-        """With the lungs, with them across the body's axis alone, and as the scans lie."""
-        along = _affine_part(self._problem.bodies[0], lungs, grid)
+    def starts(self, along: Field) -> list[Field]:
+        """`along` with the organs, with them across the body's axis alone, and as the scans lie."""
         found = [self._held_back(along), along]
         if 2 * self._problem.moving.sees(self._points).sum() > len(self._points):
-            found.append(Field(torch.zeros_like(along.vectors), grid))
+            found.append(Field(torch.zeros_like(along.vectors), along.grid))
         return found
 
     def miss(self, field: Field) -> float:
@@ -57,7 +57,7 @@ class WallPoints:
         return (found - self._wanted).abs().clamp(max=MOST_MISS_HU).where(seen, UNSEEN_HU).mean(1)
 
 
-def _affine_part(body: Body, field: Field, grid: Grid) -> Field:
+def affine_part(body: Body, field: Field, grid: Grid) -> Field:
     """The affine field nearest to `field` in the lungs. Far from them, the field itself is wild."""
     points = body.points(body.lungs > 0.5 * body.lungs.max(), POINTS)
     vectors, centre = Sampler(*field)(points), points.mean(0)

@@ -1,0 +1,1 @@
+"""How the patient lies in one scan against the other, before any tissue is deformed."""
