@@ -46,5 +46,6 @@ def tissue_strain(result):
     if (layer := result.slip_cells) is not None:
         index = layer.grid.to_index(middles[counted]).round().astype(int)
         counted[counted] = ~layer.array[tuple(index.T)]
-    gradients = forward_gradients(field)[counted] + np.eye(3) - result.tissue.turn
+    pose = np.eye(4) if result.deformation.pose is None else result.deformation.pose
+    gradients = forward_gradients(field)[counted] + np.eye(3) - pose[:3, :3] @ result.tissue.turn
     return np.sqrt(np.linalg.eigvalsh(gradients.mT @ gradients).max())

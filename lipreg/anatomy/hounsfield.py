@@ -14,7 +14,9 @@ BINS_HU = (NO_DATA_HU, -500, -250, 250, 500)
 LEAST_SOFT, LEAST_GAS, PEAKEDNESS = 0.04, 0.01, 1.5
 BELOW_AIR_HU = -1200  # further than noise takes air
 # Scatter spreads a cone beam's soft tissue over this range, which holds this share of its view.
-SHADED_HU, LEAST_SHADED = (-450, 300), 0.25
+SHADED_HU, LEAST_SHADED = (-550, 300), 0.15
+NEARLY_AIR_HU = -950
+SOFT_HU, MOSTLY_SOFT = (-200, 300), 0.8  # the same for a crop that shows no gas
 FAT_HU, LEAST_RANGE_HU = -50, 100  # any CT reaches below the first, and spans the second
 
 
@@ -42,11 +44,11 @@ def hounsfield_offset(volume: Volume) -> float | None:
 
 def _roughly_hounsfield(sample: np.ndarray) -> bool:
     """Whether signed values are those of a shaded cone-beam CT, or of a crop that shows no gas."""
-    values = sample[sample > max(sample.min(), NO_DATA_HU)]
-    if not values.size:
+    hu = sample[sample > NO_DATA_HU].astype(np.float64)
+    if not hu.size or not (values := hu[hu > hu.min()]).size:
         return False
     low, high = np.percentile(values, (1, 99))
-    tissue = np.mean((values > SHADED_HU[0]) & (values < SHADED_HU[1]))
-    return bool(
-        BELOW_AIR_HU < low < FAT_HU and high > low + LEAST_RANGE_HU and tissue > LEAST_SHADED
-    )
+    shaded, soft = (np.mean((values > a) & (values < b)) for a, b in (SHADED_HU, SOFT_HU))
+    has_air = np.mean(hu < NEARLY_AIR_HU) > LEAST_GAS
+    in_range = BELOW_AIR_HU < low < FAT_HU and high > low + LEAST_RANGE_HU
+    return bool(in_range and ((has_air and shaded > LEAST_SHADED) or soft > MOSTLY_SOFT))

@@ -52,7 +52,7 @@ class Anatomy:
             cause = "it holds no large pocket of gas with the texture of lung"
             raise InputError(
                 f"found no lungs in the {self._name}: {cause if self._ct else NOT_CT}; "
-                'leave out region="lungs" (--region lungs) and the masks, or pass both masks'
+                "pass masks of both images, or use the default method and region with none"
             )
         lungs, foreign, pleura_hu = self._lungs
         return self._ct.sharpened(lungs, -np.inf, pleura_hu, barred=foreign & ~lungs)

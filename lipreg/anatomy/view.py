@@ -3,7 +3,7 @@
 import numpy as np
 
 from lipreg.anatomy.hounsfield import NO_DATA_HU
-from lipreg.anatomy.morphology import dilate, erode, spanned
+from lipreg.anatomy.morphology import erode, spanned
 from lipreg.geometry import Volume, voxels_in
 
 # An image starts abruptly if this share of its first slice differs so much from the blank ones.
@@ -18,6 +18,8 @@ SLICES = 16  # enough to outline a view
 # A view is round if this share of its outline lies within so many voxels of a circle.
 ON_CIRCLE, OFF_CIRCLE_VOXELS, LEAST_OUTLINE = 0.5, 0.7, 60
 IN_CIRCLE = 0.99  # and if the circle holds this share of the data
+ON_CYLINDER = 0.5  # the share of its length for which its side runs; a head is round but tapers
+EDGE_MM = 1.2  # resampling blurs the edge by this
 TRIALS = 60  # circles through three points of the outline
 
 
@@ -82,8 +84,8 @@ def _disc(slices: np.ndarray, pad: float, spacing: np.ndarray) -> np.ndarray | N
     if on.mean() < ON_CIRCLE or radius > max(shadow.shape * spacing):
         return None
     pixels = np.moveaxis(np.indices(shadow.shape), 0, -1) * spacing
-    disc = np.linalg.norm(pixels - centre, axis=-1) < radius
-    return disc if np.mean(disc[shadow]) > IN_CIRCLE else None
+    beyond = np.linalg.norm(pixels - centre, axis=-1) - radius
+    return beyond < -EDGE_MM if np.mean(beyond[shadow] < 0) > IN_CIRCLE else None
 
 
 def _beyond_cylinder(
@@ -93,21 +95,26 @@ def _beyond_cylinder(
     data, size, one = slices != pad, len(slices), np.ones(2, int)
     # Resampling leaves one voxel that is half padding, so the next one tells.
     inner = erode(disc, one)
-    ring = slices[:, inner > erode(inner, one)][data.any((1, 2))].ravel()
-    cuts = [ring > pad + CUT_HU]
+    ring = slices[:, inner > erode(inner, one)][data.any((1, 2))]
+    heights = np.count_nonzero(ring != pad, 0)
+    if not heights.any() or np.median(heights[heights > 0]) < ON_CYLINDER * len(ring):
+        return None
+    cuts = [ring.ravel() > pad + CUT_HU]
     beyond = np.repeat(~disc[None], size, 0)
     for step in (1, -1):
         first = data[::step].argmax(0)
         second = np.take_along_axis(slices[::step], np.minimum(first + 1, size - 1)[None], 0)[0]
         cuts.append((second > pad + CUT_HU)[first > 0])
-        blank = np.where(second > pad + CUT_HU, first, data[::step].any((1, 2)).argmax())
+        blank = np.where(
+            (second > pad + CUT_HU) & (first > 0), first + 1, data[::step].any((1, 2)).argmax()
+        )
         beyond[::step] |= np.arange(size)[:, None, None] < blank
     if np.concatenate(cuts).mean() < CUT_SHARE:
         return None
     if np.mean(ring > pad + GLARE_HU) > GLARE_SHARE:
         solid = erode(slices > pad + CUT_HU, np.array([0, *voxels_in(STREAK_MM, spacing)]))
         beyond |= ~(erode(disc, voxels_in(GLARE_MM, spacing)) & spanned(solid, (1, 2)))
-    return dilate(beyond, np.ones(3, int))
+    return beyond
 
 
 def _blank_slices(slices: np.ndarray, missing: np.ndarray) -> int:

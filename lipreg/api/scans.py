@@ -14,7 +14,7 @@ from lipreg.errors import InputError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.resample import resample
 from lipreg.fields.rigid import nearest_turn
-from lipreg.geometry import AXIAL, Volume
+from lipreg.geometry import AXIAL, Volume, mapped
 from lipreg.io.images import ImageLike
 from lipreg.nn import choose_device
 from lipreg.registration.methods import LINEAR, PAPERS
@@ -23,7 +23,8 @@ from lipreg.registration.scan import Scan, prepare
 from lipreg.registration.settings import Settings
 from lipreg.registration.start.frames import patient_axes, pose_of
 from lipreg.registration.start.search import Search, Start
-from lipreg.registration.start.sketch import Sketch
+from lipreg.registration.start.sketch import CENTRE_BLUR_MM, Sketch
+from lipreg.registration.tones import Tones
 
 MIN_VOXELS_PER_AXIS = 4
 # Lungs lead the fit if each scan shows this much of them. Less may be bowel, or only their bases.
@@ -135,17 +136,22 @@ def _start(
     if neighbour:
         return Start(np.eye(4) if neighbour.pose is None else neighbour.pose)
     if (given := settings.initial_matrix()) is not None:
+        there = mapped(given, fixed.sketch.points(CENTRE_BLUR_MM, 1000).cpu().numpy())
+        if not moving.reading.source.grid.contains(there).any():
+            raise InputError(
+                "the scans do not overlap under the initial transform; it must lead from fixed "
+                "to moving points, in LPS mm. Leave it out to search for the start"
+            )
         return Start(given)
     return Search(fixed.sketch, moving.sketch).start()
 
 
-def _check_modalities(*sources: Source) -> None:
-    """With both masks, a CT that is too cropped to be recognised may still be tried."""
-    cts = [source for source in sources if source.reading.is_ct]
-    if len(cts) == 1 and not all(source.mask for source in sources):
-        (other,) = (source for source in sources if source not in cts)
-        other.sketch  # noqa: B018 (a blank image has a plainer message)
-        raise InputError(
-            f"the {cts[0].name} image is a CT, and the values of the {other.name} image are not "
-            "those of one. CT against MR or PET is unsupported; if both are CTs, give both in HU"
-        )
+def _check_modalities(fixed: Source, moving: Source) -> None:
+    """With a mask, a CT that is scaled or cropped past recognition may still be tried."""
+    for ct, other in ((fixed, moving), (moving, fixed)):
+        if ct.reading.is_ct and not (other.reading.is_ct or other.mask):
+            Tones.of(other.reading, other.name)  # a blank image has a plainer message
+            raise InputError(
+                f"the {ct.name} image is a CT, and the values of the {other.name} image are not "
+                "those of one. CT against MR or PET is unsupported; give two CTs in HU"
+            )

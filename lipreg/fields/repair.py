@@ -30,15 +30,16 @@ SHEAR_MM = 1.0  # across a cell; from here on it moves along its shear as readil
 
 
 def hold(
-    field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU
+    field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU, posing: float = 0.0
 ) -> Volume:
     """A field near `field` that cannot fold and keeps its strain within `budget`.
 
     Cells that break a limit contract towards their mean displacement, from coarse to fine. Nodes
     with high `weights` move least. If unfolding cannot finish the work, one global factor does.
-    A field that is within the limits, or not finite, is returned itself.
+    A field that is within the limits, or not finite, is returned itself. `posing` is the strain
+    that rounding may add once a rigid motion has followed.
     """
-    rounding = ROUNDINGS * rounding_strain(field, voxel_mm)
+    rounding = ROUNDINGS * rounding_strain(field, voxel_mm) + posing
     if not np.isfinite(rounding):
         return field
     limits: dict[Measure, float] = {strain: budget - rounding, squeeze: MAX_SQUEEZE - rounding}

@@ -42,12 +42,13 @@ class Joined(NamedTuple):
     slip_mm: np.ndarray  # and by how far
 
 
-def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: float) -> Joined:
+def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: float, posing: float = 0.0) -> Joined:
     """`inner` where the `depth` in mm is positive, `outer` beyond, and a thin blend between them.
 
     All grids are in axial order. `fine` is the fields' lattice with some axes' cells halved.
+    `posing` is the strain that rounding may add once a rigid motion has followed.
     """
-    rounding = max(rounding_strain(field, voxel_mm) for field in (inner, outer))
+    rounding = max(rounding_strain(field, voxel_mm) for field in (inner, outer)) + posing
     ramp = resize_volume(depth, fine)
     ramp.div_(LAYER_MM).add_(0.5).clamp_(0, 1)
     share = ramp.square().mul_(ramp.mul_(-2).add_(3))

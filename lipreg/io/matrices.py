@@ -1,6 +1,8 @@
 """Rigid and affine transforms, as 4 × 4 matrices from fixed to moving points in LPS mm."""
 
 import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 import numpy as np
@@ -23,8 +25,11 @@ def read_matrix(source: MatrixLike, name: str) -> np.ndarray:
     if isinstance(source, str | os.PathLike):
         path = existing_path(source, name)
         name = f"{name} {path}"
-        with decoding(name, "ITK transform"):
-            source = sitk.ReadTransform(str(path))
+        with decoding(name, "valid ITK transform"), TemporaryDirectory() as folder:
+            # ITK knows a format by a suffix in lower case only.
+            copy = Path(folder, f"start{path.suffix.lower()}")
+            copy.write_bytes(path.read_bytes())
+            source = sitk.ReadTransform(str(copy))
     if isinstance(source, sitk.Transform):
         if source.GetDimension() != 3 or not source.IsLinear():
             raise InputError(f"the {name} must be rigid or affine, and 3D")
@@ -49,7 +54,6 @@ def read_matrix(source: MatrixLike, name: str) -> np.ndarray:
 def write_matrix(path: PathLike, matrix: np.ndarray) -> None:
     transform = sitk.AffineTransform(matrix[:3, :3].ravel().tolist(), matrix[:3, 3].tolist())
     with staged_file(path) as stage:
-        # ITK knows a format by a suffix in lower case only.
         plain = stage.with_name(f"matrix{stage.suffix.lower()}")
         sitk.WriteTransform(transform, str(plain))
         plain.replace(stage)

@@ -40,6 +40,5 @@ def fit_linear(affine: bool, problem: Problem) -> Fit:
 def _sketch(scan: Scan, *, masked: bool) -> Sketch:
     image, mask, grid = scan.coarse
     seen = scan.sees(world_points(grid, image.device).view(-1, 3)).view(grid.shape).float()
-    if masked:
-        seen *= (EDGE_GAIN * blur(mask, grid, EDGE_MM, grid)).clamp_(max=1)
-    return Sketch(image, seen, grid, COARSE_BLUR_MM)
+    wider = (EDGE_GAIN * blur(mask, grid, EDGE_MM, grid)).clamp_(max=1) if masked else None
+    return Sketch(image, seen, grid, COARSE_BLUR_MM, wider)

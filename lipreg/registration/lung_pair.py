@@ -3,7 +3,6 @@
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lipreg.anatomy.morphology import dilate, erode
@@ -19,9 +18,8 @@ STEP_MM = 4.0
 AGREEING, WINDOW_MM = 0.4, 8.0
 # What is thinner than twice the first is a vessel, or an edge that has yet to be fitted.
 THIN_MM, TAIL_MM = 4.0, 20.0  # the second is how far a thin tail is followed from a thick part
-# Densities, with water at 1. Lung that its loss of volume takes past the second may look solid.
-SOLID, SQUEEZED = 0.83, 0.55
-SQUEEZE_BLUR_MM = 8.0
+SOLID = 0.83  # a density, with water at 1
+MASS_FACTOR, MASS_BLUR_MM = 2.0, 5.0  # a breath changes the blood in a lung by far less
 
 
 class FixedLungs:
@@ -96,23 +94,13 @@ class LungPair:
         return float(correlation(self._fixed.features[chosen], self._features[chosen]))
 
     @cached_property
-    def squeezed(self) -> np.ndarray:
-        """Near where one lung, if it keeps its mass, must be dense in the other scan."""
+    def unbalanced(self) -> np.ndarray:
+        """Where the field changes the lung's mass, which breathing alone does not."""
         fixed, device = self._fixed, self._features.device
-        sparse = coarsened(fixed.grid, SQUEEZE_BLUR_MM)
-
-        def smoothed(values: Tensor) -> Tensor:
-            return blur(values, fixed.grid, SQUEEZE_BLUR_MM, sparse)
-
-        def lung_density(density: np.ndarray, mask: np.ndarray) -> Tensor:
-            core = erode(mask, fixed.steps(THIN_MM))
-            mass, volume = (smoothed(as_tensor(part, device)) for part in (density * core, core))
-            return mass / (volume + 1e-3)
-
-        swelling = determinant(
-            gradients_on(torch.stack([*map(smoothed, self._vectors)]), sparse)
-        ).clamp(0.1, 10)
-        expected = (lung_density(fixed.density, fixed.mask) / swelling).maximum(
-            lung_density(self._density, self._mask) * swelling
+        lung = as_tensor(erode(fixed.mask | self._mask, fixed.steps(THIN_MM)), device)
+        swelling = determinant(gradients_on(self._vectors, fixed.grid)).clamp(min=0)
+        here, there = (
+            blur(as_tensor(density, device) * volume, fixed.grid, MASS_BLUR_MM, fixed.grid)
+            for density, volume in ((fixed.density, lung), (self._density, lung * swelling))
         )
-        return fixed.on_grid(blur(expected, sparse, 0.0, fixed.grid) > SQUEEZED)
+        return fixed.on_grid((here > MASS_FACTOR * there) | (there > MASS_FACTOR * here))

@@ -41,7 +41,7 @@ def _sides(lungs: np.ndarray, grid: Grid) -> dict[str, np.ndarray]:
     """Each lung, if there are two and the header tells left from right."""
     sections = lungs.sum((0, 1))
     (filled,) = sections.nonzero()
-    if len(filled) < 4 or grid.direction[0, 2] < 0.7:
+    if len(filled) < 4 or grid.direction[0, 2] < 0.7 or abs(grid.direction[2, 0]) < 0.7:
         return {LUNGS: lungs}
     flank = round(FLANKS * (filled[-1] - filled[0]))
     waist = filled[0] + flank + sections[filled[0] + flank : filled[-1] - flank + 1].argmin()

@@ -107,9 +107,12 @@ class Scan:
         if self.body:
             return self.body.hu_at(points) / 1000 + 1
         (image, _, grid), (low, high) = self.coarse, WINDOWS_HU["lungs"]
-        # Beyond the box there is no lung that the fit knows of.
-        in_box = as_tensor(grid.contains(points.cpu().numpy()), points.device, bool)
-        return (Sampler(image[None], grid)(points)[:, 0] * ((high - low) / 1000)).where(in_box, 1.0)
+        values = Sampler(image[None], grid)(points)[:, 0] * ((high - low) / 1000)
+        return values.where(self.in_box(points), 1.0)  # there is no lung beyond, as far as is known
+
+    def in_box(self, points: Tensor) -> Tensor:
+        """Whether the image and its features reach each of (N, 3) points."""
+        return as_tensor(self.box.contains(points.cpu().numpy()), points.device, bool)
 
     def sample(self, count: int, generator: torch.Generator, *, level: float = 0.5) -> Tensor:
         """About `count` random points in view where `coverage` is above `level`, by address."""
@@ -185,7 +188,9 @@ def prepare(
         fitted = Volume(fitted.array | more_lung.oriented(axes).array, fitted.grid)
     if offset is not None and window == "lungs":
         fitted = with_airways(axial, fitted, offset)
-    box = bounding_box(fitted, MARGIN_MM)
+    # A cone beam may show a strip of the other lung, too thin to be found.
+    reach = Volume(~absent.array, absent.grid) if absent and reading.is_shaded else fitted
+    box = bounding_box(reach, MARGIN_MM)
     values, inside = axial.crop(box), fitted.array[box]
     _check_size(inside, values.grid, name)
     is_lungs = False

@@ -70,7 +70,7 @@ def match(problem: Problem, deformation: Deformation, blur_mm: float = JUDGE_BLU
         in_lung = fixed.is_deep_in_air(points)
         points = points[in_lung] if in_lung.sum() > LEAST_AIR * len(points) else points
     mapped = points + deformation.displacement(points)
-    compared = problem.compared(points, mapped)
+    compared = problem.compared(points, mapped) & moving.in_box(mapped)
     points, mapped = points[compared], mapped[compared]
     features = [fixed.features(blur_mm)(points)[:, 0], moving.features(blur_mm)(mapped)[:, 0]]
     # A soft field can match the few strong edges of any two bodies, so faint detail counts alike.

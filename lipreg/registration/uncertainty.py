@@ -28,7 +28,7 @@ class Signs(NamedTuple):
     unevenness: Tensor  # of the log of the volume change, which is smooth in tissue
     mismatch: Tensor  # the share of the local contrast that differs
     blind: Tensor  # the share of the surroundings that is out of view or has no counterpart
-    unfitted: Tensor  # 1 outside the body or the mask
+    unfitted: Tensor  # 1 outside the body or the mask, and well inside what has no counterpart
 
 
 def expected_errors(problem: Problem, deformation: Deformation) -> Volume:
@@ -77,12 +77,15 @@ def read_signs(problem: Problem, deformation: Deformation) -> tuple[Signs, Grid]
     stiffness = dot(hessian[0], cofactors[0]).clamp(min=0) / (minors + LEAST_STIFFNESS**2)
 
     swelling = determinant(gradients_on(vectors, grid)).clamp(min=0.05).log()
+    unfitted = (1 - 2 * near(mask)).clamp(min=0)
+    if problem.unmatched:
+        unfitted = unfitted.maximum(spread(problem.unmatched_on(grid), SPACING_MM) ** 8)
     return Signs(
         looseness=LEAST_STIFFNESS / (stiffness + LEAST_STIFFNESS),
         unevenness=spread((swelling - spread(swelling, FAR_MM)).abs(), WINDOW_MM),
         mismatch=apart / (both + NOISE),
         blind=spread(1 - compared, FAR_MM) * (0.5 + 0.5 * spread(1 - compared, NEAR_MM)),
-        unfitted=(1 - 2 * near(mask)).clamp(min=0),
+        unfitted=unfitted,
     ), grid
 
 

@@ -30,7 +30,7 @@ LINEAR = Standard(6.0, 0.3)
 MIN_KEPT = 0.7
 LEAST_JUDGED = JUDGE_POINTS // 30  # points, for a lung to fail by itself
 # The doubtful share that earns a warning. The smallest lobe is a seventh of its lung.
-LUNG_SHARE, OTHER_SHARE = 0.1, 0.3
+LUNG_SHARE, OTHER_SHARE = 0.07, 0.3
 
 
 class Verdict(NamedTuple):

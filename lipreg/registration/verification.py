@@ -1,6 +1,5 @@
 """Hold a fitted field to its limits, and prove what then holds."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,10 +46,9 @@ def verify(problem: Problem, fit: Fit, *, guaranteed: bool) -> Verified:
         voxels = problem.fixed.voxels
         shifts = mapped(pose, voxels.corners()) - voxels.corners()
         posing = rounding_strain(Volume(shifts, voxels), _voxel_mm(problem))
-        problem = replace(problem, budget=problem.budget - posing)
     held = _Held(fit.lattice, False)
     if guaranteed:
-        held = _held_body(problem, fit) if problem.is_whole else _held_in_mask(problem, fit.lattice)
+        held = _held_body(problem, fit, posing) if problem.is_whole else _held_in_mask(problem, fit.lattice, posing)
     rounding = rounding_strain(held.lattice, _voxel_mm(problem)) + posing
     strain, fold_free = prove(
         held.lattice, tissue=held.tissue, rounding=rounding, device=problem.device
@@ -67,15 +65,15 @@ def _combined(second: np.ndarray | None, first: np.ndarray | None) -> np.ndarray
     return None if np.allclose(both := second @ first, np.eye(4), atol=1e-9) else both
 
 
-def _held_in_mask(problem: Problem, fitted: Volume) -> _Held:
+def _held_in_mask(problem: Problem, fitted: Volume, posing: float) -> _Held:
     inside = problem.fixed.coverage(world_points(fitted.grid, problem.device).view(-1, 3))
     weights = 1 + MASK_WEIGHT * inside.cpu().numpy().reshape(fitted.grid.shape)
-    lattice = hold(fitted, weights, problem.budget, _voxel_mm(problem), problem.device)
+    lattice = hold(fitted, weights, problem.budget, _voxel_mm(problem), problem.device, posing)
     return _Held(lattice, lattice is not fitted)
 
 
 @full_precision(CPU)
-def _held_body(problem: Problem, fit: Fit) -> _Held:
+def _held_body(problem: Problem, fit: Fit, posing: float) -> _Held:
     """Each layer is held by itself, without the patient's turn. Then the two are joined."""
     body, (grid, fine), wall = problem.bodies[0], problem.body_lattices(), fit.wall
     inside, lungs = (
@@ -90,7 +88,7 @@ def _held_body(problem: Problem, fit: Fit) -> _Held:
         upright, weights = turned(fitted, turn.T), 1 + MASK_WEIGHT * mask
         # Turned back, the values may be far larger, and so may their rounding.
         budget = problem.budget - ROUNDINGS * rounding_strain(fitted, _voxel_mm(problem))
-        lattice = hold(upright, weights, budget, _voxel_mm(problem), problem.device)
+        lattice = hold(upright, weights, budget, _voxel_mm(problem), problem.device, posing)
         return fitted if lattice is upright else turned(lattice, turn)
 
     if not (wall and wall.sliding):
@@ -100,8 +98,8 @@ def _held_body(problem: Problem, fit: Fit) -> _Held:
         lattice = held(smooth, lungs)
         return _Held(lattice, lattice is not smooth, Tissue(turn, None))
     inner, outer = held(fit.lattice, organs), held(wall.field, inside > organs)
-    joined = join(inner, outer, wall.depth, fine, _voxel_mm(problem))
-    limit = problem.budget - rounding_strain(joined.lattice, _voxel_mm(problem))
+    joined = join(inner, outer, wall.depth, fine, _voxel_mm(problem), posing)
+    limit = problem.budget - posing - rounding_strain(joined.lattice, _voxel_mm(problem))
     tissue = Tissue(turn, slip_layer(joined, turn, limit))
     limited = inner is not fit.lattice or outer is not wall.field
     return _Held(joined.lattice, limited, tissue, _largest_slip(problem, joined))

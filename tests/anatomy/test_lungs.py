@@ -3,6 +3,7 @@ import pytest
 from scipy import ndimage
 
 from lipreg.anatomy.hounsfield import hounsfield_offset
+from lipreg.anatomy.reading import Reading
 from lipreg.anatomy.view import padding
 from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume, bounding_box
@@ -93,6 +94,25 @@ def test_clipped_air_is_not_padding(floor):
     assert padding(on_grid(head), 0) is None
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("pad", [-1000, -1024])
+def test_a_round_view_that_cuts_the_patient_is_padding(axis, pad):
+    along, a, b = np.roll([Z, Y, X - 30], -axis, 0)
+    depth = np.minimum(90 - np.hypot(a, b), 60 - np.abs(along))
+    missing = padding(on_grid(np.where(depth > 0, CT, pad)), 0)
+    assert missing[depth < 0].mean() > 0.999 and not missing[depth > 6].any()
+
+
+def test_a_shaded_cone_beam_and_a_crop_without_gas_are_ct():
+    shaded = np.where(RADIUS < 110, (CT + 1000) * (0.65 - Y / 500) - 1000 + noise(40), -1000)
+    reading = Reading.of(on_grid(shaded))
+    muscle = ndimage.binary_erosion(np.abs(CT - 20) < 70) & (RADIUS < 100)
+    assert np.abs(shaded - CT)[muscle].mean() > 300
+    assert reading.is_shaded and np.abs(reading.values.array - CT)[muscle].mean() < 90
+    assert not Reading.of(PAIR.fixed).is_shaded
+    assert hounsfield_offset(on_grid(np.where(CT < -150, -90 + noise(15), CT))) == 0
+
+
 def test_trachea_is_dropped_even_when_open_to_the_room(clean):
     found = lungs_of(np.where((Z > 128) | ((Z > 115) & (RADIUS < 12)), -1000 + noise(15), CT))
     assert not found[(RADIUS < 10) & (Z > 50)].any()
@@ -177,8 +197,18 @@ def test_other_images_are_not_ct(kind):
     assert hounsfield_offset(on_grid(NOT_CT[kind])) is None
     with pytest.raises(InputError, match=r"no lungs in the moving image: .* CT .*pass masks"):
         find_lungs(on_grid(NOT_CT[kind]), name="moving image")
+
+
+@pytest.mark.parametrize("kind", ["constant", "air", "nan"])
+def test_a_blank_image_has_no_body(kind):
     with pytest.raises(InputError, match="no body"):
         find_body(on_grid(NOT_CT[kind]))
+
+
+def test_the_body_in_an_mr_scan_holds_its_dark_lungs():
+    body = find_body(PAIR.fixed).array
+    found = find_body(on_grid(np.abs(np.where(body, CT + 900, 0) * 0.3 + noise(5)))).array
+    assert found[TRUTH].all() and dice(found, body) > 0.95
 
 
 @pytest.mark.parametrize("make", [head, abdomen])

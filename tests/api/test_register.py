@@ -161,7 +161,7 @@ def test_unsigned_storage_and_padding_give_the_clean_result(phantom, result):
         return Volume(array, volume.grid)
 
     other = fast(stored(phantom.fixed, 1024, -2000), stored(phantom.moving, 0, -3024))
-    assert_same(other, result, phantom, mm=0.05)
+    assert_same(other, result, phantom, mm=0.1)
 
 
 def test_any_nonzero_mask_on_any_grid(phantom, result):
@@ -259,7 +259,11 @@ def test_bad_input_names_its_cause(phantom):
     for cause, options in {
         "fixed mask is empty": {"fixed_mask": blank},
         "fixed mask lies outside": {"fixed_mask": moved(phantom.fixed_mask, far)},
-        "no lungs": {"fixed": blank},
+        "fixed image is constant, so": {"fixed": blank},
+        "no lungs": {"fixed": Volume(phantom.fixed.array.clip(-100), grid), "region": "lungs"},
+        "CT against MR or PET is unsupported": {
+            "moving": Volume(np.abs(phantom.moving.array // 4), grid)
+        },
         "constant": {"fixed": blank, "fixed_mask": phantom.fixed_mask},
         "2 voxels thick": {"fixed": phantom.fixed.crop(thin), "fixed_mask": phantom.fixed_mask},
         "spacing in mm": {

@@ -16,7 +16,7 @@ def test_register_writes_fields_that_itk_reads(pair_folder, phantom, tmp_path, c
     assert main(["register", *images, *points, "--quality", "fast", "-o", str(tmp_path)]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {
         "warped.nii.gz", "displacement.nii.gz", "jacobian.nii.gz", "transform.safetensors",
-        "summary.json", "report.html",
+        "uncertainty.nii.gz", "summary.json", "report.html",
     }  # fmt: skip
     field = sitk.ReadImage(tmp_path / "displacement.nii.gz", sitk.sitkVectorFloat64)
     transform = sitk.DisplacementFieldTransform(field)
@@ -42,7 +42,7 @@ def test_demo_prints_the_error_before_and_after(capsys):
     ("moving", "extra", "cause"),
     [
         ("absent.nii.gz", [], "absent"),
-        ("moving_mask.nii.gz", [], "no lungs"),
+        ("moving_mask.nii.gz", [], "CT against MR"),
         ("moving.nii.gz", ["--budget=-1"], "budget"),
     ],
 )

@@ -38,6 +38,18 @@ def test_version_2_still_opens():
     assert lipreg.evaluate(loaded)["max_strain"] == pytest.approx(0.1)
 
 
+def test_version_3_still_opens():
+    """Version 2's field, a quarter turn about z and 100 mm along x. The uncertainty is x / 4."""
+    loaded = lipreg.load(VERSION_1.with_name("transform-v3.safetensors"))
+    np.testing.assert_allclose(
+        loaded.to_moving([[2, 2, 2], [6, 2, 2]]), [[98, 2.2, 3], [98, 6.6, 2]], atol=1e-6
+    )
+    np.testing.assert_allclose(
+        loaded.uncertainty_at([[2, 2, 2], [7, 1, 1]]), [0.5, 1.75], atol=1e-6
+    )
+    assert lipreg.evaluate(loaded)["max_strain"] == pytest.approx(0.1)
+
+
 def test_other_files_are_refused(tmp_path):
     path, arrays = tmp_path / "t.safetensors", load_file(VERSION_1)
     header = {"format": "lipreg-transform", "version": "1", "summary": "{}", "losses": "[]"}
@@ -46,6 +58,7 @@ def test_other_files_are_refused(tmp_path):
         ("upgrade", arrays, header | {"version": "99"}),
         ("damaged", arrays | {"lattice": arrays["lattice"] * np.nan}, header),
         ("damaged", arrays | {"lattice.nodes": np.array([10**6])}, header),
+        ("not a rigid motion", arrays | {"pose": np.diag([-1.0, 1, 1, 1])}, header),
         ("damaged", arrays | {"fixed_mask.shape": np.full(3, 10**6)}, header),
     ]:
         save_file(tensors, path, metadata)

@@ -7,13 +7,16 @@ vessels disagree, and what is lung in one scan alone is then left out of a secon
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from lipreg.anatomy.morphology import dilate
+from lipreg.anatomy.morphology import dilate, erode
+from lipreg.fields.filters import filled_in
 from lipreg.fields.sampling import Sampler, as_tensor
 from lipreg.registration.default.layers import Inside, fit_inside
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
-from lipreg.registration.lung_pair import FixedLungs, LungPair
+from lipreg.registration.lung_pair import THIN_MM, FixedLungs, LungPair
+from lipreg.registration.problem import Problem
 
 # So much lung that disagrees or has no counterpart, and this share of it, calls for a second fit.
 LEAST_ML, LEAST_SHARE = 40.0, 0.02
@@ -22,7 +25,7 @@ LETTING_GO_MM, MARGIN_MM = 12.0, 8.0
 # These levels follow the vessels alone. The second set runs twice, as its margin moves.
 LETTING_GO = [Level(3, 28, 3, 200, 0.01, 4), Level(2, 20, 3, 100, 0.01, 4)]
 REGROWING, REGROWTHS = [Level(4, 20, 3, 200, 0.01, 3), Level(2, 14, 3, 80, 0.01, 2)], 2
-NO_WORSE = 0.01  # a second fit is kept unless its vessels correlate less by this
+NO_WORSE = 0.02  # a second fit is kept unless its vessels correlate less by this
 
 
 def without_unmatched(
@@ -44,19 +47,29 @@ def without_unmatched(
 
     before, least_ml = pair(first.lungs), max(LEAST_ML, LEAST_SHARE * lungs.ml(lungs.mask))
     doubtful = before.disagreeing | before.alone
-    # A deep breath out can leave lung solid too. A drag looks much the same until it is let go.
-    if lungs.ml(doubtful) < least_ml or lungs.ml(doubtful > before.squeezed) < least_ml / 3:
+    # A deep breath out can leave lung solid too, but then its mass is all there.
+    if lungs.ml(doubtful) < least_ml or lungs.ml(doubtful & before.unbalanced) < least_ml:
         return refiner, first
-    field = leaving_out(doubtful, LETTING_GO_MM).lungs(first.lungs, LETTING_GO)
+    trusted = erode(lungs.mask, lungs.steps(THIN_MM)) > dilate(doubtful, lungs.steps(LETTING_GO_MM))
+    field = _let_go(problem, first.lungs.on(lungs.grid), trusted)
+    field = leaving_out(doubtful, LETTING_GO_MM).lungs(field, LETTING_GO)
     for _ in range(REGROWTHS):
         field = leaving_out(pair(field).alone, MARGIN_MM).lungs(field, REGROWING)
-    free = pair(field)
-    if lungs.ml(free.alone > free.squeezed) < least_ml:
+    if lungs.ml(alone := pair(field).alone) < least_ml:
         return refiner, first
-    again = leaving_out(free.alone, MARGIN_MM)
+    again = leaving_out(alone, MARGIN_MM)
     second = fit_inside(again, field, cage_levels, lung_levels)
     after = pair(second.lungs)
-    if not after.agreement(after.shared) > before.agreement(after.shared) - NO_WORSE:
+    clear = after.shared > dilate(alone, lungs.steps(LETTING_GO_MM))
+    if not after.agreement(clear) > before.agreement(clear) - NO_WORSE:
         return refiner, first
     again.losses[:0] = refiner.losses
     return again, second
+
+
+def _let_go(problem: Problem, field: Field, trusted: np.ndarray) -> Field:
+    """`field` where it is trusted. Elsewhere the start, and what the nearest lung adds to it."""
+    start = Field.affine(problem.start.matrix, field.grid, problem.device).vectors
+    known = as_tensor(trusted, problem.device, bool)
+    added = [filled_in(part, known, field.grid) for part in field.vectors - start]
+    return Field(start + torch.stack(added), field.grid)

@@ -17,8 +17,11 @@ def patient_axes(fixed: Sketch, moving: Sketch, turn: np.ndarray) -> np.ndarray:
     """The fixed patient's axes, as `Volume.oriented` takes them. The first is the body's."""
     steepness = fixed.steepness() + np.abs(turn.T) ** 2 @ moving.steepness()
     # Either header may be the right one.
-    steepness[[2, np.abs(turn[2]).argmax()]] *= HEADER_TRUSTED
-    return _ON_EACH_AXIS[int(steepness.argmin())]
+    moving_axis = np.abs(turn[2]).argmax()
+    steepness[[2, moving_axis]] *= HEADER_TRUSTED
+    if (axis := int(steepness.argmin())) == moving_axis != 2:
+        return np.asarray(turn.T @ AXIAL)
+    return _ON_EACH_AXIS[axis]
 
 
 def pose_of(start: np.ndarray, centre: np.ndarray) -> np.ndarray | None:

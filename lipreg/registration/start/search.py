@@ -29,10 +29,13 @@ ROUNDS = (
 )
 FINE_ROUND = 2  # where a start that may be right already joins, so that no blur misleads it
 SHIFT_PEAKS = 4
-# Above these scores the search leaves out the fine shifts, then the turns, and then all else.
+# Above these scores the search leaves out the fine shifts, then the turns, and then all shifts.
 WEAK, CONVINCING, PLAIN = 0.65, 0.78, 0.92
-# A start must beat a plainer one by this factor. A turn or a mirror must also score the second.
+BEYOND_MIRROR = 0.96
+# A start must beat a plainer one by this factor. A turn must also score the second.
 CLEARLY_BETTER, LEAST_SCORE = 1.12, 0.35
+# A scan is mirrored if a mirror scores the first, and removes this share of what else is lacking.
+MIRROR_SCORE, MIRROR_EXPLAINS, SCORE_NOISE = 0.42, 0.18, 0.05
 SAME_MM = 20.0  # starts that end nearer than this have found the same alignment
 # Steps from these reach every turn of up to 45° and every right angle.
 _TILTS = Rotation.create_group("I").as_rotvec(degrees=True)
@@ -54,7 +57,8 @@ class Start(NamedTuple):
 
     @property
     def is_mirrored(self) -> bool:
-        return self.mirrored_score > max(CLEARLY_BETTER * self.score, LEAST_SCORE)
+        explained = (self.mirrored_score - self.score) / (1 + SCORE_NOISE - self.score)
+        return explained > MIRROR_EXPLAINS and self.mirrored_score > MIRROR_SCORE
 
 
 class Search:
@@ -82,7 +86,7 @@ class Search:
 
         if start.score < CONVINCING:
             start = self._preferred(start, best_turned(TURNS), LEAST_SCORE)
-        if start.score >= PLAIN:
+        if start.score >= BEYOND_MIRROR:
             return start
         # A body is nearly symmetric, so even a convincing start may be a mirror image's.
         turn = nearest_turn(start.matrix)

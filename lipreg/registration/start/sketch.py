@@ -32,6 +32,7 @@ class Sketch:
     seen: Tensor
     grid: Grid
     blur_mm: float = BLUR_MM
+    mask: Tensor | None = None  # soft; only what lies in it counts
     _features: dict[float, Sampler] = field(default_factory=dict)
 
     @classmethod
@@ -63,6 +64,8 @@ class Sketch:
             image = blur(self.image, self.grid, math.sqrt(blur_mm**2 - self.blur_mm**2), grid)
             seen = (2 * blur(self.seen, self.grid, 0.0, grid) - 1).clamp_(min=0)
             contrast = local_contrast(image, seen + 0.01, grid, REACH * blur_mm, FLOOR)
+            if self.mask is not None:
+                seen *= blur(self.mask, self.grid, 0.0, grid)
             slopes = torch.stack(torch.gradient(contrast, spacing=grid.spacing.tolist()))
             slopes = torch.tensordot(as_tensor(grid.direction, image.device), slopes, 1)
             channels = torch.cat([contrast[None], seen[None], slopes])
