@@ -87,7 +87,7 @@ def ablation(folders: list[Path]) -> None:
                 patch.dict(stages.SCHEDULES, default=stages.Schedule(some_networks, some_levels)),
                 patch.dict(stages.LAYER_LEVELS, default=some_layers),
             ):
-                summary = _attempt(*images, region=region, **given)
+                summary = attempt(*images, region=region, **given).summary
             if region == "lungs" or summary["fitted"] == "body":
                 print(
                     "{}, {}: {tre:.2f} mm in {seconds:.1f} s".format(folder.name, name, **summary)
@@ -108,16 +108,16 @@ def volumes(folders: list[Path]) -> None:
 def unrelated(folders: list[Path]) -> None:
     """The similarity that the fit reaches between the pairs' different patients."""
     for first, second in permutations(folders, 2):
-        summary = _attempt(first / "fixed.nii.gz", second / "moving.nii.gz")
+        summary = attempt(first / "fixed.nii.gz", second / "moving.nii.gz").summary
         print(first.name, second.name, "{similarity_after:.2f} {status}".format(**summary))
 
 
-def _attempt(*images: Any, **options: Any) -> dict[str, Any]:
-    """The summary, of a failed fit too."""
+def attempt(*images: Any, **options: Any) -> lipreg.Result:
+    """The result, of a failed fit too."""
     try:
-        return lipreg.register(*images, **options).summary
+        return lipreg.register(*images, **options)
     except lipreg.RegistrationError as error:
-        return error.result.summary
+        return error.result
 
 
 STUDIES = {study.__name__: study for study in (phases, bones, ablation, volumes, unrelated)}

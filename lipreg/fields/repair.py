@@ -30,7 +30,12 @@ SHEAR_MM = 1.0  # across a cell; from here on it moves along its shear as readil
 
 
 def hold(
-    field: Volume, weights: np.ndarray, budget: float, voxel_mm: float, device: torch.device = CPU, posing: float = 0.0
+    field: Volume,
+    weights: np.ndarray,
+    budget: float,
+    voxel_mm: float,
+    device: torch.device = CPU,
+    posing: float = 0.0,
 ) -> Volume:
     """A field near `field` that cannot fold and keeps its strain within `budget`.
 

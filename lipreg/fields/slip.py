@@ -42,7 +42,9 @@ class Joined(NamedTuple):
     slip_mm: np.ndarray  # and by how far
 
 
-def join(inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: float, posing: float = 0.0) -> Joined:
+def join(
+    inner: Volume, outer: Volume, depth: Volume, fine: Grid, voxel_mm: float, posing: float = 0.0
+) -> Joined:
     """`inner` where the `depth` in mm is positive, `outer` beyond, and a thin blend between them.
 
     All grids are in axial order. `fine` is the fields' lattice with some axes' cells halved.

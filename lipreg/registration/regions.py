@@ -3,7 +3,7 @@
 import numpy as np
 
 from lipreg.fields.sampling import Sampler, world_points
-from lipreg.geometry import Grid
+from lipreg.geometry import Grid, Volume
 from lipreg.registration.problem import Problem
 
 WELL_INSIDE = 0.9  # of a lung's soft mask; its rim belongs to the slip layer
@@ -13,13 +13,15 @@ FLANKS = 0.25  # the share of the lungs' width, at either side, that cannot hold
 LUNGS, BODY = "lungs", "body"
 
 
-def regions(problem: Problem, grid: Grid) -> dict[str, np.ndarray]:
+def regions(problem: Problem, grid: Grid) -> dict[str, Volume]:
     """Boolean masks by name. They do not overlap, and none is empty."""
     fixed, points = problem.fixed, world_points(grid, problem.device).view(-1, 3)
     seen, coverage = (
         values.view(grid.shape).cpu().numpy()
         for values in (fixed.sees(points), fixed.coverage(points))
     )
+    # The uncertainty's outermost voxels lie beyond what was fitted.
+    seen &= np.pad(np.ones(np.subtract(grid.shape, 2), bool), 1)
     found = {BODY if problem.is_whole else "mask": coverage > 0.5 * coverage.max()}
     if fixed.is_lungs:
         if problem.unmatched:
@@ -30,7 +32,12 @@ def regions(problem: Problem, grid: Grid) -> dict[str, np.ndarray]:
             found[f"rest of the {BODY}"] = (inside > 0.5).cpu().numpy() & (
                 coverage < 1 - WELL_INSIDE
             )
-    return {name: mask & seen for name, mask in found.items() if (mask & seen).any()}
+    found = {name: mask & seen for name, mask in found.items() if (mask & seen).any()}
+    # A thin mask can slip between the voxels.
+    return {
+        name: Volume(mask, grid)
+        for name, mask in (found or {"mask": coverage >= coverage.max()}).items()
+    }
 
 
 def is_lung(region: str) -> bool:

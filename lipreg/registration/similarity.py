@@ -61,12 +61,12 @@ class Match(NamedTuple):
         return float(correlation(wanted, found)) if len(wanted) >= LEAST_POINTS else 0.0
 
 
-def match(problem: Problem, deformation: Deformation, blur_mm: float = JUDGE_BLUR_MM) -> Match:
-    """At the scale of vessels, away from the mask's edge, which always fits."""
+def match(problem: Problem, deformation: Deformation, blur_mm: float, *, is_broad: bool) -> Match:
+    """Away from the mask's edge, which always fits. Unless `is_broad`, a CT counts by its lung."""
     fixed, moving = problem.fixed, problem.moving
     points = fixed.sample(JUDGE_POINTS, torch.Generator().manual_seed(0), level=CORE)
     # So does the pleura, inside a mask that holds more than the lungs.
-    if fixed.is_ct and not problem.is_lungless:
+    if fixed.is_ct and not is_broad:
         in_lung = fixed.is_deep_in_air(points)
         points = points[in_lung] if in_lung.sum() > LEAST_AIR * len(points) else points
     mapped = points + deformation.displacement(points)
@@ -74,7 +74,7 @@ def match(problem: Problem, deformation: Deformation, blur_mm: float = JUDGE_BLU
     points, mapped = points[compared], mapped[compared]
     features = [fixed.features(blur_mm)(points)[:, 0], moving.features(blur_mm)(mapped)[:, 0]]
     # A soft field can match the few strong edges of any two bodies, so faint detail counts alike.
-    if problem.is_lungless and len(points):
+    if is_broad and len(points):
         features = [(values / (values.abs().median() + 1e-6)).tanh() for values in features]
     return Match(points, *features)
 

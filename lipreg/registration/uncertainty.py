@@ -5,6 +5,7 @@ The weights were fitted to known errors. docs/uncertainty.md has the data and th
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ REACH_MM, FLOOR = 3.0, 0.07  # of the local contrast that is compared
 NEAR_MM, WINDOW_MM, FAR_MM = 4.0, 8.0, 15.0  # the blurs over which signs are gathered
 NOISE = 0.02  # the squared contrast below which two images neither agree nor differ
 LEAST_STIFFNESS = 2e-6  # what bending lends a point that the images do not hold
-MOST_MM = 30.0
+BEYOND_MM, MOST_MM = 4.0, 30.0
 
 
 class Signs(NamedTuple):
@@ -40,8 +41,12 @@ def expected_errors(problem: Problem, deformation: Deformation) -> Volume:
         + 7.4 * (2 / voxel_mm) ** 0.5 * signs.mismatch**2
         + 3 * (signs.blind**4 + signs.unfitted)
     )
+    inner = np.nan_to_num(mm.cpu().numpy(), nan=MOST_MM)
+    # Beyond the voxels nothing was fitted, and the border's values continue.
+    values = np.pad(inner, 1, "edge") + np.pad(np.zeros_like(inner), 1, constant_values=BEYOND_MM)
     # As it is saved, so that a loaded result gives the same values.
-    return Volume(mm.nan_to_num_(MOST_MM).clamp_(max=MOST_MM).half().float().cpu().numpy(), grid)
+    values = values.clip(max=MOST_MM).astype(np.float16).astype(np.float32)
+    return Volume(values, grid.subgrid((-1, -1, -1), 1, values.shape))
 
 
 def read_signs(problem: Problem, deformation: Deformation) -> tuple[Signs, Grid]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.sampling import Lookup
 from lipreg.geometry import Volume
@@ -16,16 +18,17 @@ from lipreg.registration.verification import Verified
 class Standard(NamedTuple):
     blur_mm: float
     similarity: float
+    is_broad: bool = False  # as `match` takes it
+
+    def match(self, problem: Problem, deformation: Deformation) -> Match:
+        return match(problem, deformation, self.blur_mm, is_broad=self.is_broad)
 
 
 # Unrelated patients stay below these, and one patient's scans lie above: see docs/benchmarks.md.
-PLAIN, NOISY, LUNGLESS = (
-    Standard(JUDGE_BLUR_MM, 0.4),
-    Standard(3.0, 0.45),
-    Standard(JUDGE_BLUR_MM, 0.45),
-)
-# A rigid or affine map cannot align fine detail, so it is judged by the outlines.
-LINEAR = Standard(6.0, 0.3)
+PLAIN, NOISY = Standard(JUDGE_BLUR_MM, 0.4), Standard(3.0, 0.45)
+LUNGLESS = Standard(JUDGE_BLUR_MM, 0.45, is_broad=True)
+# A rigid or affine map cannot align fine detail, so the score of its start must tell more.
+LINEAR, LINEAR_SCORE = Standard(6.0, 0.15, is_broad=True), 0.4
 # A field that keeps less of the free fit's similarity than this is off by a vessel's width.
 MIN_KEPT = 0.7
 LEAST_JUDGED = JUDGE_POINTS // 30  # points, for a lung to fail by itself
@@ -41,35 +44,27 @@ class Verdict(NamedTuple):
 
 def is_worse_than_none(problem: Problem, verified: Verified, *, is_linear: bool) -> bool:
     """Whether the scans agree as they lie, and do so better than under the field."""
-    (blur_mm, needed), unmoved = _standard(problem, is_linear), problem.as_they_lie
-    before = match(problem, unmoved, blur_mm).similarity()
-    if (
-        before < needed
-        or match(problem, verified.in_frame, blur_mm).similarity() > before - SIMILARITY_NOISE
-    ):
+    standard, fields = _standard(problem, is_linear), (problem.as_they_lie, verified.in_frame)
+    before, after = (standard.match(problem, field).similarity() for field in fields)
+    if before < max(standard.similarity, after + SIMILARITY_NOISE):
         return False
-    scans = problem.fixed, problem.moving
-    return (
-        not problem.is_whole
-        or body_residual(*scans, verified.in_frame)
-        > body_residual(*scans, unmoved) - RESIDUAL_NOISE_HU
-    )
+    if not problem.is_whole:
+        return True
+    before, after = (body_residual(problem.fixed, problem.moving, field) for field in fields)
+    return after > before - RESIDUAL_NOISE_HU
 
 
 def judge(
     problem: Problem, fit: Fit, verified: Verified, *, guaranteed: bool, is_linear: bool
 ) -> Verdict:
-    blur_mm, needed = _standard(problem, is_linear)
-    held = match(problem, verified.in_frame, blur_mm)
+    standard = _standard(problem, is_linear)
+    held, needed = standard.match(problem, verified.in_frame), standard.similarity
     after = free = held.similarity()
     if verified.budget_limited:
-        free = match(problem, Deformation(fit.lattice, fit.pose), blur_mm).similarity()
+        free = standard.match(problem, Deformation(fit.lattice, fit.pose)).similarity()
     uncertainty = expected_errors(problem, verified.in_frame)
-    parts = {
-        name: Volume(mask, uncertainty.grid)
-        for name, mask in regions(problem, uncertainty.grid).items()
-    }
-    what = "patient's lungs" if problem.fixed.is_lungs else "part of the same patient"
+    parts = regions(problem, uncertainty.grid)
+    same = "the same patient's lungs" if problem.fixed.is_lungs else "one part of the same patient"
     reason = ""
     if problem.start.is_mirrored:
         reason = (
@@ -78,13 +73,15 @@ def judge(
         )
     elif guaranteed and not verified.fold_free:
         reason = "the field could not be proven free of folds; try another seed"
-    elif not free >= needed:
+    elif not (after >= needed or MIN_KEPT * free >= needed):
         reason = (
-            f"the images still differ after the fit (similarity {free:.2f}, where "
-            f"{needed} is needed); check that they show the same {what}"
+            f"the images still differ after the fit (similarity {after:.2f}, where "
+            f"{needed} is needed); check that they show {same}"
         )
         if problem.fixed.is_ct != problem.moving.is_ct:
             reason += ". Only one seems to be a CT, and CT against MR or PET is unsupported"
+    elif is_linear and 0 < problem.start.score < LINEAR_SCORE:
+        reason = f"no shift or turn aligns the images; check that they show {same}"
     elif after < max(needed, MIN_KEPT * free):
         reason = (
             f"the budget of {problem.budget:g} is too tight for this motion: it lowers the "
@@ -92,26 +89,32 @@ def judge(
         )
     elif not is_linear:
         reason = _failed_lung(held, parts, MIN_KEPT * needed)
-
-    doubtful = uncertainty.array > DOUBTFUL_MM
-    shares = {name: float(doubtful[part.array].mean()) for name, part in parts.items()}
-    everywhere = sum(part.array for part in parts.values()) > 0
-    unmatched = (
-        problem.unmatched_on(uncertainty.grid).cpu().numpy() > 0.5
-        if problem.unmatched
-        else doubtful & False
+    before = standard.match(problem, problem.as_they_lie).similarity()
+    return Verdict(
+        reason, _trust(problem, uncertainty, parts, (before, after, needed)), uncertainty
     )
-    trust: Trust = {
-        "similarity_before": match(problem, problem.as_they_lie, blur_mm).similarity(),
+
+
+def _trust(
+    problem: Problem, uncertainty: Volume, parts: dict[str, Volume], similarities: tuple[float, ...]
+) -> Trust:
+    before, after, needed = similarities
+    doubtful, grid = uncertainty.array > DOUBTFUL_MM, uncertainty.grid
+    shares = {name: float(doubtful[part.array].mean()) for name, part in parts.items()}
+    everywhere = np.any([part.array for part in parts.values()], 0)
+    unmatched_ml = 0.0
+    if problem.unmatched:
+        unmatched_ml = Volume(problem.unmatched_on(grid).cpu().numpy() > 0.5, grid).marked_ml
+    return {
+        "similarity_before": before,
         "similarity_after": after,
         "similarity_needed": needed,
         "uncertainty_mm": float(uncertainty.array[everywhere].mean()),
         "doubtful_share": float(doubtful[everywhere].mean()),
         "doubtful_shares": shares,
-        "unmatched_ml": Volume(unmatched, uncertainty.grid).marked_ml,
-        "warning": _warning(shares),
+        "unmatched_ml": unmatched_ml,
+        "warning": _warning(shares, unmatched_ml),
     }
-    return Verdict(reason, trust, uncertainty)
 
 
 def _standard(problem: Problem, is_linear: bool) -> Standard:
@@ -132,10 +135,16 @@ def _failed_lung(held: Match, parts: dict[str, Volume], needed: float) -> str:
     return ""
 
 
-def _warning(shares: dict[str, float]) -> str:
+def _warning(shares: dict[str, float], unmatched_ml: float) -> str:
     named = [
         f"{share:.0%} of the {name}"
         for name, share in shares.items()
         if share > (LUNG_SHARE if is_lung(name) else OTHER_SHARE)
     ]
-    return f"{' and '.join(named)} may be over {DOUBTFUL_MM:g} mm off" if named else ""
+    if named:
+        return f"{' and '.join(named)} may be over {DOUBTFUL_MM:g} mm off"
+    return (
+        f"{unmatched_ml:.0f} ml were left out, round lung that only one scan shows"
+        if unmatched_ml
+        else ""
+    )

@@ -48,7 +48,11 @@ def verify(problem: Problem, fit: Fit, *, guaranteed: bool) -> Verified:
         posing = rounding_strain(Volume(shifts, voxels), _voxel_mm(problem))
     held = _Held(fit.lattice, False)
     if guaranteed:
-        held = _held_body(problem, fit, posing) if problem.is_whole else _held_in_mask(problem, fit.lattice, posing)
+        held = (
+            _held_body(problem, fit, posing)
+            if problem.is_whole
+            else _held_in_mask(problem, fit.lattice, posing)
+        )
     rounding = rounding_strain(held.lattice, _voxel_mm(problem)) + posing
     strain, fold_free = prove(
         held.lattice, tissue=held.tissue, rounding=rounding, device=problem.device

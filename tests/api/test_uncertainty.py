@@ -9,11 +9,12 @@ import SimpleITK as sitk
 from scipy.stats import mannwhitneyu
 
 import lipreg
+from benchmarks.faults import coordinates, flooded
 from lipreg.cli import main
 from lipreg.geometry import Volume
 from lipreg.io.images import write_volume
 from lipreg.io.points import read_points
-from tests.clinic import coordinates, errors, flooded
+from tests.clinic import errors
 from tests.io.test_saved_transform import VERSION_1
 
 

@@ -5,12 +5,14 @@ import pytest
 from scipy import ndimage
 
 import lipreg
+from benchmarks.faults import cone_beam, coordinates, flooded, in_cone, relabelled, rigid
 from lipreg.api.masks import given_mask
 from lipreg.geometry import Volume
 from lipreg.phantom import breathing_phantom
 from lipreg.report.pair import verdict
-from tests.clinic import as_mr, cone_beam, coordinates, errors, flooded, in_cone, relabelled, rigid
+from tests.clinic import as_mr, errors
 
+RIGHT_LUNG = (-55, 0, 5)
 DISEASES = {
     "opaque": ("fixed", lambda x, y, z: x > 0),
     "collapsed": ("moving", lambda x, y, z: x < 0),
@@ -84,8 +86,8 @@ def test_a_cone_beam_of_one_lung_in_a_frame_of_its_own(side):
         {"fixed": pair.fixed, "moving": pair.moving},
         dict(zip(("fixed", "moving"), points_of(pair), strict=True)),
     )
-    seen = in_cone(*points[side].T, margin=8)
-    images[side] = relabelled(cone_beam(images[side]), away)
+    seen = in_cone(RIGHT_LUNG, 8)(*points[side].T)
+    images[side] = relabelled(cone_beam(images[side], RIGHT_LUNG), away)
     points[side] = points[side] @ away[:3, :3].T + away[:3, 3]
     cone = fast(**images)
     assert errors(cone, *points.values())[seen].mean() < 0.6

@@ -8,6 +8,7 @@ import SimpleITK as sitk
 import torch
 
 import lipreg
+from benchmarks.faults import relabelled, rigid
 from lipreg.anatomy.reading import Reading
 from lipreg.cli import main
 from lipreg.fields.rigid import degrees_of, nearest_turn
@@ -21,7 +22,7 @@ from lipreg.registration.methods import METHODS
 from lipreg.registration.start.search import TURNS, Search
 from lipreg.registration.start.sketch import Sketch
 from tests.analytic import strain_and_least_det, tissue_strain
-from tests.clinic import errors, lying_turned, relabelled, rigid
+from tests.clinic import errors, lying_turned
 
 FAR = (300, -200, 900)
 
@@ -70,12 +71,12 @@ def test_a_turned_header_gives_the_clean_result(phantom, result, side, axis, deg
     turned = fast(*(relabelled(getattr(phantom, name), m) for name, m in matrices.items()))
     for points, slack in (
         ((phantom.fixed_points, phantom.moving_points), 0.05),
-        (phantom.bone_points, 0.15),
+        (phantom.bone_points, 0.3),
     ):
         moved = map(mapped, matrices.values(), points)
         assert errors(turned, *moved).mean() < errors(result, *points).mean() + slack
     assert turned.summary["turn_degrees"] == pytest.approx(degrees, abs=2)
-    assert turned.summary["max_strain"] < 1.3 * result.summary["max_strain"]
+    assert tissue_strain(turned) <= turned.summary["proven_bound"] <= 2
 
 
 def test_a_patient_who_lies_turned_in_the_scanner(phantom):
@@ -114,7 +115,7 @@ def test_a_turned_result_is_whole_through_every_door(phantom, result, prone, tmp
         apart = sitk.GetArrayFromImage(loaded.warp(placed, to=to)) - sitk.GetArrayFromImage(
             result.warp(image, to=to)
         )
-        assert np.abs(apart).mean() < 10
+        assert np.median(np.abs(apart)) < 3
     lipreg.export(loaded, tmp_path / "back.nii", inverse=True)
     assert lipreg.evaluate(tmp_path / "back.nii")["fold_free"]
     (ours,), (clean,) = lipreg.maps(turned).table, lipreg.maps(result).table

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lipreg.fields.deformation import Deformation
-from lipreg.fields.filters import resize_volume
+from lipreg.fields.filters import blur, coarsened, resize, resize_volume
+from lipreg.fields.sampling import world_points
 from lipreg.geometry import Volume
 from lipreg.registration.body import SPACING_MM
 from lipreg.registration.default.comparisons import Layer
@@ -24,10 +24,14 @@ from lipreg.registration.default.wall import (
 )
 from lipreg.registration.designs import Network
 from lipreg.registration.problem import Fit, Problem, Wall
-from lipreg.registration.similarity import match
+from lipreg.registration.similarity import point_costs
 
 SHADED_FLOOR = 0.15  # in a cone beam, fainter contrast is streaks
-CLEARANCE_MM = 1.0  # each layer stays so far from the wall, which is known no better
+CLEARANCE_MM = 1.0  # the wall keeps so far from the organs, whose edges would lead it
+# Chains are compared at points this far apart, at this blur, and over this window.
+CHOICE_STEP_MM, CHOICE_BLUR_MM, CHOICE_WINDOW_MM = 4.0, 3.0, 12.0
+# What a chain pays for leaving the start, and the difference in cost that hardly matters.
+COST_PER_MM, COST_NOISE = 0.001, 0.015
 
 
 class LunglessLevels(NamedTuple):
@@ -42,17 +46,34 @@ class LunglessLevels(NamedTuple):
 def fit_lungless(
     problem: Problem, start: Field, levels: LunglessLevels, network: Network, *, sliding: bool
 ) -> Fit:
-    """Gas and filling differ from day to day and mislead some chains, so the images choose one."""
+    """Gas and filling differ from day to day and mislead some chains, so the images choose."""
     chains = fit_networks(problem, start, levels.networks, network, levels.chains)
-    tried = []
-    for field in (start, *chains.fields):
-        trial = Refiner(problem)
-        tried.append((trial.lungs(field, levels.whole[:1]), trial))
-    field, refiner = max(
-        tried, key=lambda one: match(problem, Deformation(one[0].volume())).similarity()
-    )
-    organs, wall = _in_layers(refiner, refiner.lungs(field, levels.whole[1:]), levels, sliding)
+    tried = [Refiner(problem).lungs(field, levels.whole[:1]) for field in (start, *chains.fields)]
+    refiner = Refiner(problem)
+    whole = refiner.lungs(_fused(problem, tried), levels.whole)
+    organs, wall = _in_layers(refiner, whole, levels, sliding)
     return Fit(organs, chains.losses + refiner.losses, chains.bounds, wall)
+
+
+def _fused(problem: Problem, fields: list[Field]) -> Field:
+    """In each place, mostly the field that does best there. The first is the plainest."""
+    fixed, moving = problem.fixed, problem.moving
+    grid, nodes = coarsened(fixed.grid, CHOICE_STEP_MM), fields[0].grid
+    points = world_points(grid, problem.device).view(-1, 3)
+    wanted, coverage = fixed.features(CHOICE_BLUR_MM)(points)[:, 0], fixed.coverage(points)
+    plain, costs = fields[0].on(grid).vectors.flatten(1), []
+    for field in fields:
+        vectors = field.on(grid).vectors.flatten(1)
+        mapped = points + vectors.T
+        # Leaving the view explains nothing.
+        found = moving.features(CHOICE_BLUR_MM)(mapped)[:, 0] * problem.compared(points, mapped)
+        cost = (
+            point_costs(wanted - found) * coverage
+            + COST_PER_MM * (vectors - plain).square().sum(0).sqrt()
+        )
+        costs.append(blur(cost.view(grid.shape), grid, CHOICE_WINDOW_MM, grid))
+    shares = resize((torch.stack(costs) / -COST_NOISE).softmax(0), grid, nodes)
+    return Field((shares[:, None] * torch.stack([field.vectors for field in fields])).sum(0), nodes)
 
 
 def _in_layers(
@@ -77,7 +98,7 @@ def _in_layers(
         depth = corrected_wall(problem, anatomy, organs, wall, BY_MOTION)
         mm = resize_volume(depth, body.grid, problem.device)
         anatomy = Anatomical(_beyond(mm, 0), anatomy.bone)
-        organs = fitted(_beyond(mm, CLEARANCE_MM), organs, organ_levels)
+        organs = fitted(anatomy.cage, organs, organ_levels)
         wall = fitted(body.with_skin * _beyond(-mm, CLEARANCE_MM), wall, wall_levels)
     inner, outer = without_seam(organs.on(lattice), wall.on(lattice), depth)
     return inner.volume(), Wall(outer.volume(), depth, sliding)

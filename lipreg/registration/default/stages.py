@@ -98,18 +98,18 @@ _ROUND = (
     _levels((3, 20, 3, 250, 6), (2, 16, 3, 100, 5)),
 )
 _LUNGLESS = LunglessLevels(
-    chains=4,
+    chains=8,
     networks=[
-        Stage(8, 4, 80, 512),
-        Stage(5, 8, 150, 512),
-        Stage(4, 12, 150, 512),
-        Stage(3, 16, 150, 512),
+        Stage(8, 4, 80, 384),
+        Stage(5, 8, 150, 384),
+        Stage(4, 12, 150, 384),
+        Stage(3, 16, 150, 384),
     ],
-    whole=_levels((3, 12, 6, 100, 0.3), (2, 10, 5, 40, 0.3)),
-    alone=_levels((2, 12, 3, 80, 0.3), (1.5, 9, 3, 30, 0.2), (1, 7, 3, 12, 0.12)),
+    whole=_levels((3, 12, 6, 100, 0.5), (2, 10, 5, 40, 0.5)),
+    alone=_levels((2, 12, 3, 80, 0.6), (1.5, 9, 3, 30, 0.42)),
     wall_start=_levels((6, 40, 3, 1500, 10), (4, 28, 3, 500, 8)),
     rounds=[
-        *[_ROUND] * 3,
+        *[_ROUND] * 4,
         (
             _levels((2, 12, 3, 80, 0.3), (1.5, 8, 3, 30, 0.12), (1, 6, 4, 10, 0.05)),
             _levels((1.5, 12, 3, 40, 3), (1, 10, 3, 20, 2)),
@@ -117,9 +117,9 @@ _LUNGLESS = LunglessLevels(
     ],
 )
 LUNGLESS_LEVELS: dict[Quality, LunglessLevels] = {
-    "fast": _LUNGLESS._replace(chains=1, rounds=[_ROUND] * 3),
+    "fast": _LUNGLESS._replace(chains=2, rounds=[_ROUND] * 3),
     "default": _LUNGLESS,
-    "best": _LUNGLESS._replace(chains=8, rounds=[_ROUND, *_LUNGLESS.rounds]),
+    "best": _LUNGLESS._replace(chains=16, rounds=[_ROUND, *_LUNGLESS.rounds]),
 }
 
 

@@ -43,7 +43,7 @@ class Style(NamedTuple):
 
 # The lungs place a wall well. Without them its start is only a guess, so the images decide.
 BY_LUNGS = Style(np.array([8.0, 4.5, 4.5]), np.array([16.0, 1.0, 1.0]), 0.4)
-BY_MOTION = Style(np.array([6.0, 3.0, 3.0]), np.array([4.0, 1.0, 1.0]), 1.0)
+BY_MOTION = Style(np.array([8.0, 2.5, 2.5]), np.array([4.0, 1.0, 1.0]), 1.0)
 
 
 class Anatomical(NamedTuple):
