@@ -8,6 +8,7 @@ from lipreg.anatomy.morphology import erode
 from lipreg.fields.filters import blur, coarsened, resize
 from lipreg.fields.sampling import CPU, as_tensor, floats
 from lipreg.geometry import Volume
+from lipreg.nn import full_precision
 
 STEP_MM = 5.0
 SOLID_HU, SOFT_HU = -550.0, -20.0  # the second lies between fat and muscle
@@ -17,6 +18,7 @@ CALIBRATED_SHARE, CALIBRATED_HU = 0.55, (-150, 150)
 BLURS_MM, NEAR_HU = (60.0, 35.0, 22.0, 15.0, 15.0), 170.0
 
 
+@full_precision(CPU)
 def levelled(image: Volume, offset: float, missing: Volume | None) -> Volume:
     """`image` itself if it is calibrated, or else a copy in which the shading is divided out."""
     sparse = image.thinned(STEP_MM)

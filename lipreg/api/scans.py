@@ -27,8 +27,9 @@ from lipreg.registration.start.sketch import CENTRE_BLUR_MM, Sketch
 from lipreg.registration.tones import Tones
 
 MIN_VOXELS_PER_AXIS = 4
-# Lungs lead the fit if each scan shows this much of them. Less may be bowel, or only their bases.
-LEADING_LUNG_ML = 300.0
+# Lungs lead the fit if each scan has the first, or if they share the second under the start.
+# Less may be bowel. A cone beam's shadows pass for lung more easily, so it needs the third.
+PLAINLY_LUNG_ML, SHARED_LUNG_ML, SHADED_LUNG_ML = 800.0, 80.0, 300.0
 
 
 class Source:
@@ -109,7 +110,7 @@ def pose_problem(
     first, second = (s.scan(a, part, whole=whole) for s, a in zip(sources, both_axes, strict=True))
     if pose is not None:
         second = second.moved(np.linalg.inv(pose))
-        start = start._replace(matrix=np.linalg.inv(pose) @ start.matrix)
+        start = start.less(pose)
     if not unmasked:
         check_same_part(first, second, start)
     generator = torch.Generator().manual_seed(int(settings.seed))
@@ -123,11 +124,12 @@ def _lungs_lead(sources: Sequence[Source], axes: Sequence[np.ndarray], start: St
     fixed, moving = map(Source.rough_lungs, sources, axes)
     if fixed is None or moving is None:
         return False
-    # A cone beam's shadows can pass for lung, so there the other scan must show lung too.
-    if any(source.reading.is_shaded for source in sources):
-        there = Volume(moving.array, moving.grid.moved(np.linalg.inv(start.matrix)))
-        fixed = Volume(fixed.array & resample(there, fixed.grid, labels=True).array, fixed.grid)
-    return min(fixed.marked_ml, moving.marked_ml) >= LEADING_LUNG_ML
+    is_shaded = any(source.reading.is_shaded for source in sources)
+    if not is_shaded and min(fixed.marked_ml, moving.marked_ml) >= PLAINLY_LUNG_ML:
+        return True
+    there = Volume(moving.array, moving.grid.moved(np.linalg.inv(start.matrix)))
+    shared = Volume(fixed.array & resample(there, fixed.grid, labels=True).array, fixed.grid)
+    return shared.marked_ml >= (SHADED_LUNG_ML if is_shaded else SHARED_LUNG_ML)
 
 
 def _start(

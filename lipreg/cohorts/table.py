@@ -14,15 +14,7 @@ MAX_PAIRS = 100_000
 MAX_ID_BYTES = 200
 RESULTS, INDEX = "results.csv", "index.html"
 
-_INPUTS = (
-    "fixed",
-    "moving",
-    "fixed_mask",
-    "moving_mask",
-    "fixed_points",
-    "moving_points",
-    "initial",
-)
+_INPUTS = ("fixed", "moving", "fixed_mask", "moving_mask", "fixed_points", "moving_points")
 # Ignoring one of these, as other columns are ignored, would drop the user's masks in silence.
 _NEAR_MISS = re.compile(
     r"(?=.*(fix|mov)).*(mask|points|landmark)|(lung_?)?(masks?|points|landmarks)$"
@@ -71,10 +63,12 @@ def _input_columns(header: list[str], label: str) -> dict[str, str]:
         keyword = name.replace("_landmarks", "_points")
         if keyword in _INPUTS and keyword not in columns:
             columns[keyword] = name
+        elif name == "initial_transform":  # a column "initial" may hold a patient's
+            columns["initial"] = name
         elif _NEAR_MISS.match(name):
             raise InputError(
                 f"{label} has a column {name!r} that would be ignored: "
-                f"masks and landmarks go in {', '.join(_INPUTS[2:6])}, once each"
+                f"masks and landmarks go in {', '.join(_INPUTS[2:])}, once each"
             )
     return columns
 

@@ -1,4 +1,4 @@
-"""The whole patient on voxels of about 3 mm, without the couch and the air round them."""
+"""The whole patient on voxels of 3 mm or less, without the couch and the air round them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,10 @@ SKIN_MM, MARGIN_MM = 3.0, 12.0
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """`hu`, and the soft masks `inside` and `lungs`, lie on `grid`, which is in axial order."""
+    """`hu`, and the soft masks `inside` and `lungs`, lie on `grid`, which is in axial order.
+
+    An image that is not a CT is spread over the range of HU, and has no `lungs`.
+    """
 
     hu: Tensor
     inside: Tensor

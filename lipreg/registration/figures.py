@@ -75,9 +75,11 @@ def _body_figures(problem: Problem, verified: Verified) -> BodyFigures:
     if verified.tissue is None:
         return {}
     layer, scans = verified.tissue.slip_layer, (problem.fixed, problem.moving)
-    return {
+    figures: BodyFigures = {
         "slip_layer_ml": layer.marked_ml if layer else 0.0,
         "max_slip_mm": verified.max_slip_mm,
-        "residual_hu_before": body_residual(*scans, problem.as_they_lie),
-        "residual_hu_after": body_residual(*scans, verified.in_frame),
     }
+    if problem.fixed.is_ct:
+        figures["residual_hu_before"] = body_residual(*scans, problem.as_they_lie)
+        figures["residual_hu_after"] = body_residual(*scans, verified.in_frame)
+    return figures

@@ -184,7 +184,7 @@ def prepare(
     # One orientation for all, so that flipped or permuted files give the very same fit.
     axial, fitted = reading.values.oriented(axes), region.oriented(axes)
     absent = missing and missing.oriented(axes)
-    if more_lung:
+    if more_lung and region.marked_ml >= MIN_MASK_ML:  # a smaller mask is a mistake
         fitted = Volume(fitted.array | more_lung.oriented(axes).array, fitted.grid)
     if offset is not None and window == "lungs":
         fitted = with_airways(axial, fitted, offset)

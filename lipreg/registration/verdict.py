@@ -7,6 +7,7 @@ import numpy as np
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.sampling import Lookup
 from lipreg.geometry import Volume
+from lipreg.registration.mirror import is_mirrored
 from lipreg.registration.problem import Fit, Problem
 from lipreg.registration.regions import is_lung, regions
 from lipreg.registration.similarity import JUDGE_BLUR_MM, JUDGE_POINTS, Match, body_residual, match
@@ -66,7 +67,7 @@ def judge(
     parts = regions(problem, uncertainty.grid)
     same = "the same patient's lungs" if problem.fixed.is_lungs else "one part of the same patient"
     reason = ""
-    if problem.start.is_mirrored:
+    if is_mirrored(problem, has_failed=free < needed):
         reason = (
             "one scan is the mirror image of the other, so an axis is flipped in its header or "
             "in its array; correct that scan's orientation"

@@ -170,3 +170,11 @@ def test_a_soft_mask_is_cut_at_a_half(phantom, stored):
     truth = phantom.fixed_mask
     found = given_mask(Volume(stored(truth.array), truth.grid), phantom.fixed, "fixed")
     assert np.array_equal(found.array, truth.array)
+
+
+def test_the_lung_bases_of_an_abdominal_scan_lead_its_fit(phantom):
+    fixed, moving = phantom.fixed.crop(np.s_[:17, :, :]), phantom.moving.crop(np.s_[:22, :, :])
+    seen = fixed.grid.contains(phantom.fixed_points)
+    bases = fast(fixed, moving)
+    assert bases.summary["has_lungs"] and bases.fixed_mask.marked_ml < 800
+    assert errors(bases, *points_of(phantom))[seen].mean() < 0.8

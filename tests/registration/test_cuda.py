@@ -6,11 +6,13 @@ import torch
 from monai.data import DataLoader, Dataset, MetaTensor
 
 import lipreg
+from benchmarks.faults import cone_beam, flooded, relabelled, rigid
 from lipreg import nn
 from lipreg.io.fields import read_field
 from lipreg.io.stored import ras_affine
 from lipreg.monai import Registerd
 from tests.analytic import strain_and_least_det, tissue_strain
+from tests.clinic import as_mr
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -31,6 +33,24 @@ def test_cuda_matches_the_cpu(phantom, options, mm):
     assert gpu.summary["device"] == "cuda"
     apart = gpu.to_moving(phantom.fixed_points) - cpu.to_moving(phantom.fixed_points)
     assert np.linalg.norm(apart, axis=1).mean() < mm
+
+
+@pytest.mark.parametrize("kind", ["turned", "effusion", "cone beam", "mr", "affine"])
+def test_hard_cases_match_the_cpu(phantom, kind):
+    fixed, moving = {
+        "turned": (phantom.fixed, relabelled(phantom.moving, rigid((1, 1, 0), 40))),
+        "effusion": (
+            phantom.fixed,
+            flooded(phantom.moving, phantom.moving_mask, lambda x, y, z: y > 35),
+        ),
+        "cone beam": (phantom.fixed, cone_beam(phantom.moving, (-55, 0, 5))),
+        "mr": (as_mr(phantom.fixed), as_mr(phantom.moving)),
+    }.get(kind, (phantom.fixed, phantom.moving))
+    method = "affine" if kind == "affine" else "lipreg"
+    gpu, cpu = (lipreg.register(fixed, moving, method=method, device=d) for d in ("cuda", "cpu"))
+    apart = gpu.to_moving(phantom.fixed_points) - cpu.to_moving(phantom.fixed_points)
+    assert np.median(np.linalg.norm(apart, axis=1)) < 0.3
+    assert gpu.summary["uncertainty_mm"] == pytest.approx(cpu.summary["uncertainty_mm"], rel=0.1)
 
 
 def test_reduced_precision_changes_neither_the_field_nor_its_bounds(phantom):

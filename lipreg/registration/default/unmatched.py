@@ -22,9 +22,10 @@ from lipreg.registration.problem import Problem
 LEAST_ML, LEAST_SHARE = 40.0, 0.02
 # The margins that are left out: for letting go, and round what has no counterpart.
 LETTING_GO_MM, MARGIN_MM = 12.0, 8.0
-# These levels follow the vessels alone. The second set runs twice, as its margin moves.
+LETTINGS_GO = 3  # each uncovers more of what the drag had hidden
+# These levels follow the vessels alone.
 LETTING_GO = [Level(3, 28, 3, 200, 0.01, 4), Level(2, 20, 3, 100, 0.01, 4)]
-REGROWING, REGROWTHS = [Level(4, 20, 3, 200, 0.01, 3), Level(2, 14, 3, 80, 0.01, 2)], 2
+REGROWING = [Level(4, 20, 3, 200, 0.01, 3), Level(2, 14, 3, 80, 0.01, 2)]
 NO_WORSE = 0.02  # a second fit is kept unless its vessels correlate less by this
 
 
@@ -50,11 +51,15 @@ def without_unmatched(
     # A deep breath out can leave lung solid too, but then its mass is all there.
     if lungs.ml(doubtful) < least_ml or lungs.ml(doubtful & before.unbalanced) < least_ml:
         return refiner, first
-    trusted = erode(lungs.mask, lungs.steps(THIN_MM)) > dilate(doubtful, lungs.steps(LETTING_GO_MM))
-    field = _let_go(problem, first.lungs.on(lungs.grid), trusted)
-    field = leaving_out(doubtful, LETTING_GO_MM).lungs(field, LETTING_GO)
-    for _ in range(REGROWTHS):
-        field = leaving_out(pair(field).alone, MARGIN_MM).lungs(field, REGROWING)
+    field = first.lungs
+    for _ in range(LETTINGS_GO):
+        margin = dilate(doubtful, lungs.steps(LETTING_GO_MM))
+        field = _let_go(
+            problem, field.on(lungs.grid), erode(lungs.mask, lungs.steps(THIN_MM)) > margin
+        )
+        field = leaving_out(doubtful, LETTING_GO_MM).lungs(field, LETTING_GO)
+        doubtful = pair(field).alone
+    field = leaving_out(doubtful, MARGIN_MM).lungs(field, REGROWING)
     if lungs.ml(alone := pair(field).alone) < least_ml:
         return refiner, first
     again = leaving_out(alone, MARGIN_MM)

@@ -34,8 +34,6 @@ WEAK, CONVINCING, PLAIN = 0.65, 0.78, 0.92
 BEYOND_MIRROR = 0.96
 # A start must beat a plainer one by this factor. A turn must also score the second.
 CLEARLY_BETTER, LEAST_SCORE = 1.12, 0.35
-# A scan is mirrored if a mirror scores the first, and removes this share of what else is lacking.
-MIRROR_SCORE, MIRROR_EXPLAINS, SCORE_NOISE = 0.42, 0.18, 0.05
 SAME_MM = 20.0  # starts that end nearer than this have found the same alignment
 # Steps from these reach every turn of up to 45° and every right angle.
 _TILTS = Rotation.create_group("I").as_rotvec(degrees=True)
@@ -53,12 +51,12 @@ class Start(NamedTuple):
 
     matrix: np.ndarray
     score: float = 0.0
-    mirrored_score: float = 0.0
+    mirror: "Start | None" = None  # the best start that mirrors, if any was tried
 
-    @property
-    def is_mirrored(self) -> bool:
-        explained = (self.mirrored_score - self.score) / (1 + SCORE_NOISE - self.score)
-        return explained > MIRROR_EXPLAINS and self.mirrored_score > MIRROR_SCORE
+    def less(self, pose: np.ndarray) -> "Start":
+        """To the moving image once a rigid `pose` has been taken out of it."""
+        mirror = self.mirror.less(pose) if self.mirror else None
+        return Start(np.linalg.inv(pose) @ self.matrix, self.score, mirror)
 
 
 class Search:
@@ -93,7 +91,7 @@ class Search:
         turn = turn.T if self._swapped else turn
         flips = [turn * signs for signs in 1 - 2 * eye]
         mirrored = best_turned(flips + (MIRRORS if start.score < WEAK else []))
-        return start._replace(mirrored_score=mirrored.score)
+        return start._replace(mirror=mirrored)
 
     def _shifts(self, blur_mm: float) -> ShiftSearch:
         images = self._own.features(blur_mm), self._other.features(blur_mm)
