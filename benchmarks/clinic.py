@@ -94,7 +94,6 @@ def labels(folders: list[Path]) -> None:
         names = ("fixed", "moving", "fixed_labels", "moving_labels", "scored")
         fixed, moving, *maps, scored = (read_volume(folder / f"{name}.nii.gz") for name in names)
         results = {f"seed {seed}": attempt(fixed, moving, seed=seed) for seed in range(3)}
-        results["rigid"] = attempt(fixed, moving, method="rigid")
         for name, result in {"unregistered": None, **results}.items():
             carried = resample(maps[1], fixed.grid, result and result.deformation, labels=True)
             a, b = (part.array[scored.array > 0] for part in (maps[0], carried))

@@ -15,7 +15,7 @@ from benchmarks.dirlab.cases import PairFolder
 from lipreg.fields.resample import resample
 from lipreg.io.images import read_volume
 from lipreg.io.points import read_points
-from lipreg.registration.default import stages
+from lipreg.registration.default import schedules
 from lipreg.registration.default.refinement import Level
 from lipreg.registration.lungs import find_lungs
 
@@ -67,7 +67,7 @@ def bones(folders: list[Path]) -> None:
 
 def ablation(folders: list[Path]) -> None:
     """What the networks and the refinement each earn, inside the given masks and in a body."""
-    (networks, levels), layers = stages.SCHEDULES["default"], stages.LAYER_LEVELS["default"]
+    (networks, levels), layers = schedules.SCHEDULES["default"], schedules.LAYER_LEVELS["default"]
     pyramid = [Level(8, 32, 6, 500), Level(5, 24, 6, 200), Level(3, 16, 5, 80)]
     variants = {
         "both": ("lungs", networks, levels, layers),
@@ -84,8 +84,10 @@ def ablation(folders: list[Path]) -> None:
         given |= {"fixed_points": start, "moving_points": truth}
         for name, (region, some_networks, some_levels, some_layers) in variants.items():
             with (
-                patch.dict(stages.SCHEDULES, default=stages.Schedule(some_networks, some_levels)),
-                patch.dict(stages.LAYER_LEVELS, default=some_layers),
+                patch.dict(
+                    schedules.SCHEDULES, default=schedules.Schedule(some_networks, some_levels)
+                ),
+                patch.dict(schedules.LAYER_LEVELS, default=some_layers),
             ):
                 summary = attempt(*images, region=region, **given).summary
             if region == "lungs" or summary["fitted"] == "body":

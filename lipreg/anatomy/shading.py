@@ -11,6 +11,7 @@ from lipreg.geometry import Volume
 from lipreg.nn import full_precision
 
 STEP_MM = 5.0
+LEAST_ML = 200.0
 SOLID_HU, SOFT_HU = -550.0, -20.0  # the second lies between fat and muscle
 # A calibrated CT has at least this share of its solid tissue within that range.
 CALIBRATED_SHARE, CALIBRATED_HU = 0.55, (-150, 150)
@@ -28,7 +29,10 @@ def levelled(image: Volume, offset: float, missing: Volume | None) -> Volume:
         solid &= ~missing.thinned(STEP_MM).array
     inner = hu[erode(solid, np.ones(3, int))]
     low, high = CALIBRATED_HU
-    if not inner.size or np.mean((inner > low) & (inner < high)) > CALIBRATED_SHARE:
+    # A scan that was masked or clipped to the lungs has too little tissue to tell.
+    if inner.size * sparse.grid.voxel_volume < LEAST_ML * 1000 or np.median(inner) == inner.max():
+        return image
+    if np.mean((inner > low) & (inner < high)) > CALIBRATED_SHARE:
         return image
 
     grid, values, weight = sparse.grid, as_tensor(hu), as_tensor(solid)

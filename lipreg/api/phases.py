@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from lipreg.anatomy.kinds import default_fill, looks_like_labels
 from lipreg.api.register import register_sources
 from lipreg.api.result import Result
-from lipreg.api.scans import Source
+from lipreg.api.sources import Source
 from lipreg.errors import InputError, RegistrationError
 from lipreg.fields.resample import check_overlap, resample
 from lipreg.geometry import Volume

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from lipreg.api.result import Result
-from lipreg.api.scans import Source, pose_problem
+from lipreg.api.scans import pose_problem
+from lipreg.api.sources import Source
 from lipreg.errors import RegistrationError
 from lipreg.fields.deformation import Deformation
 from lipreg.io.images import ImageLike, read_volume, source_files

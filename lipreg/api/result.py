@@ -18,6 +18,7 @@ from lipreg.fields.filters import interpolated
 from lipreg.fields.inverse import Inverse, inverse_points
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.resample import check_overlap, resample
+from lipreg.fields.rigid import nearest_matrix
 from lipreg.fields.sampling import CPU, as_tensor, values_at
 from lipreg.geometry import Grid, Volume
 from lipreg.io.atomic import staged_file
@@ -143,9 +144,7 @@ class Result(Record):
             raise InputError(
                 'this transform is not a matrix: only method "rigid" and "affine" give one'
             )
-        corners = self.fixed_grid.corners()
-        rows = np.linalg.lstsq(np.c_[corners, np.ones(8)], self.deformation.forward(corners))[0]
-        return np.r_[rows.T, np.eye(1, 4, 3)]
+        return nearest_matrix(self.deformation, self.fixed_grid.corners())
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""

@@ -1,85 +1,28 @@
-"""From images and masks as they were given to scans, and so to what is fitted."""
+"""From two sources to a problem: the start, the frames, and what is fitted."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 
-from lipreg.anatomy.lungs import Anatomy
-from lipreg.anatomy.reading import Reading
-from lipreg.api.masks import check_same_part, check_sides, given_mask, leaves_out_lung
+from lipreg.api.masks import check_same_part, check_sides
+from lipreg.api.sources import Source
 from lipreg.errors import InputError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.resample import resample
-from lipreg.fields.rigid import nearest_turn
+from lipreg.fields.rigid import nearest_matrix, nearest_turn
 from lipreg.geometry import AXIAL, Volume, mapped
-from lipreg.io.images import ImageLike
-from lipreg.nn import choose_device
 from lipreg.registration.methods import LINEAR, PAPERS
 from lipreg.registration.problem import Problem
-from lipreg.registration.scan import Scan, prepare
 from lipreg.registration.settings import Settings
 from lipreg.registration.start.frames import patient_axes, pose_of
 from lipreg.registration.start.search import Search, Start
-from lipreg.registration.start.sketch import CENTRE_BLUR_MM, Sketch
+from lipreg.registration.start.sketch import CENTRE_BLUR_MM
 from lipreg.registration.tones import Tones
 
-MIN_VOXELS_PER_AXIS = 4
 # Lungs lead the fit if each scan has the first, or if they share the second under the start.
 # Less may be bowel. A cone beam's shadows pass for lung more easily, so it needs the third.
 PLAINLY_LUNG_ML, SHARED_LUNG_ML, SHADED_LUNG_ML = 800.0, 80.0, 300.0
-
-
-class Source:
-    """An image and its mask, if one was given. What is found in them serves every pair."""
-
-    def __init__(self, name: str, image: Volume, mask: ImageLike | None, device: str) -> None:
-        if min(image.grid.shape) < MIN_VOXELS_PER_AXIS:
-            raise InputError(
-                f"the {name} image is only {min(image.grid.shape)} voxels thick, "
-                f"and a 3D registration needs {MIN_VOXELS_PER_AXIS}"
-            )
-        self.name, self._device = name, choose_device(device)
-        self.mask = None if mask is None else given_mask(mask, image, name)
-        self.reading = Reading.of(image)
-        self._anatomies: dict[bytes, Anatomy] = {}
-        self._rough: dict[bytes, Volume | None] = {}
-        self._scans: dict[tuple[Any, ...], Scan] = {}
-
-    @cached_property
-    def sketch(self) -> Sketch:
-        return Sketch.of(self.reading, self.name, self._device)
-
-    def anatomy(self, axes: np.ndarray) -> Anatomy:
-        if (key := axes.tobytes()) not in self._anatomies:
-            self._anatomies[key] = Anatomy(self.reading, f"{self.name} image", axes)
-        return self._anatomies[key]
-
-    def scan(self, axes: np.ndarray, part: str, *, whole: bool) -> Scan:
-        """Round the given mask, or else round the `part` that is found: "lungs" or "body"."""
-        if (key := (axes.tobytes(), part, whole)) not in self._scans:
-            mask, more = self.mask, None
-            if mask is None:
-                mask = getattr(self.anatomy(axes), part)()
-            elif whole and self.reading.is_ct and leaves_out_lung(mask, self.sketch):
-                anatomy = self.anatomy(axes)
-                more = anatomy.lungs() if anatomy.rough_lungs else None
-            self._anatomies.clear()
-            options: dict[str, Any] = {
-                "axes": axes,
-                "window": part,
-                "whole": whole,
-                "more_lung": more,
-            }
-            self._scans[key] = prepare(self.reading, mask, self.name, self._device, **options)
-        return self._scans[key]
-
-    def rough_lungs(self, axes: np.ndarray) -> Volume | None:
-        if (key := axes.tobytes()) not in self._rough:
-            self._rough[key] = self.anatomy(axes).rough_lungs
-        return self._rough[key]
 
 
 def pose_problem(
@@ -95,7 +38,7 @@ def pose_problem(
             check_sides((fixed.mask, moving.mask), (fixed.sketch, moving.sketch))
         start = _start(fixed, moving, settings, neighbour)
         axes = patient_axes(fixed.sketch, moving.sketch, nearest_turn(start.matrix))
-        pose = pose_of(start.matrix, fixed.sketch.centre)
+        pose = neighbour.pose if neighbour else pose_of(start.matrix, fixed.sketch.centre)
     both_axes = axes, axes if pose is None else pose[:3, :3] @ axes
 
     unmasked = not (fixed.mask or moving.mask)
@@ -136,7 +79,8 @@ def _start(
     fixed: Source, moving: Source, settings: Settings, neighbour: Deformation | None
 ) -> Start:
     if neighbour:
-        return Start(np.eye(4) if neighbour.pose is None else neighbour.pose)
+        points = fixed.sketch.points(CENTRE_BLUR_MM, 1000).double().cpu().numpy()
+        return Start(nearest_matrix(neighbour, points))
     if (given := settings.initial_matrix()) is not None:
         there = mapped(given, fixed.sketch.points(CENTRE_BLUR_MM, 1000).cpu().numpy())
         if not moving.reading.source.grid.contains(there).any():

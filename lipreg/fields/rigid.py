@@ -1,4 +1,4 @@
-"""The overall turn of a patient, which is no strain."""
+"""The rigid and affine parts of a motion. A patient's turn is no strain."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -16,8 +16,14 @@ def overall_turn(field: Volume, points: np.ndarray) -> np.ndarray:
     return Rotation.align_vectors(ends - ends.mean(0), points - points.mean(0))[0].as_matrix()
 
 
+def nearest_matrix(deformation: Deformation, points: np.ndarray) -> np.ndarray:
+    """The 4 × 4 affine map that is nearest to a deformation at (N, 3) points."""
+    rows = np.linalg.lstsq(np.c_[points, np.ones(len(points))], deformation.forward(points))[0]
+    return np.r_[rows.T, np.eye(1, 4, 3)]
+
+
 def nearest_turn(matrix: np.ndarray) -> np.ndarray:
-    """The rotation in an affine map that does not mirror."""
+    """The rotation in an affine map, with its reflection if it has one."""
     left, _, right = np.linalg.svd(matrix[:3, :3])
     return np.asarray(left @ right)
 

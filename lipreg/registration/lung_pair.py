@@ -34,13 +34,9 @@ class FixedLungs:
 
     def tissues(self, scan: Scan, points: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A scan's lung and density, at a point for each voxel. Its mask may hold fluid too."""
-        inside, density = (
-            self.on_grid(scan.coverage(points) > 0.5),
-            self.on_grid(scan.density(points)),
-        )
-        return inside > dilate(
-            erode(density > SOLID, self.steps(THIN_MM)), self.steps(THIN_MM)
-        ), density
+        inside, density = map(self.on_grid, (scan.coverage(points) > 0.5, scan.density(points)))
+        thin = self.steps(THIN_MM)
+        return inside > dilate(erode(density > SOLID, thin), thin), density
 
     def on_grid(self, values: Tensor) -> np.ndarray:
         return values.view(self.grid.shape).cpu().numpy()

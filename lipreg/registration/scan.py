@@ -8,20 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.anatomy.airways import with_airways
-from lipreg.anatomy.hounsfield import GAS_HU
-from lipreg.anatomy.reading import Reading
-from lipreg.errors import InputError
-from lipreg.fields.filters import blur, coarsened, filled_in, local_contrast, upsample
-from lipreg.fields.sampling import Sampler, as_tensor, floats, points_at, world_points
-from lipreg.geometry import AXIAL, Grid, Volume, bounding_box
-from lipreg.registration.body import MAX_SPACING_MM, Body, see_body, subdivided_to
-from lipreg.registration.tones import REACH, Tones, quantile_window
+from lipreg.fields.filters import blur, coarsened, local_contrast
+from lipreg.fields.sampling import Sampler, as_tensor, points_at, world_points
+from lipreg.geometry import Grid, Volume
+from lipreg.registration.body import Body
+from lipreg.registration.tones import REACH
 
 WINDOWS_HU = {"lungs": (-1000.0, 100.0), "body": (-1000.0, 300.0)}
-MARGIN_MM = 12.0  # round the mask, for the reach of the coarsest blur
-MIN_MASK_ML = 50  # less can be made to match anything
-MAX_BOX_LITRES = 600  # a whole adult needs about 400
 # Finer voxels cost time and add nothing that the finest features could use.
 FINEST_SPACING_MM, FINEST_BLUR_MM = 1.5, 1.0
 # Contrast well below this part of the window, about 160 HU, counts as noise.
@@ -157,87 +150,4 @@ class Scan:
             as_tensor(np.linalg.inv(grid.affine)[:3].T, device),
             as_tensor(np.array(grid.shape), device),
             None if self.missing is None else as_tensor(self.missing, device, bool),
-        )
-
-
-def prepare(
-    reading: Reading,
-    region: Volume,
-    name: str,
-    device: torch.device,
-    *,
-    axes: np.ndarray = AXIAL,
-    window: str = "lungs",
-    whole: bool = False,
-    more_lung: Volume | None = None,
-) -> Scan:
-    """A scan of an image and its boolean mask, whose patient lies along `axes`.
-
-    A CT gets the named `window`, and other images their own. With `whole` the scan gets a body,
-    if the mask is that body, or is mostly air and so can be its lungs.
-    """
-    image, offset, missing = reading.source, reading.offset, reading.missing
-    if missing:
-        region = Volume(region.array > missing.array, region.grid)
-        if not region.array.any():
-            raise InputError(f"the {name} mask covers only padding, where the image has no data")
-    # One orientation for all, so that flipped or permuted files give the very same fit.
-    axial, fitted = reading.values.oriented(axes), region.oriented(axes)
-    absent = missing and missing.oriented(axes)
-    if more_lung and region.marked_ml >= MIN_MASK_ML:  # a smaller mask is a mistake
-        fitted = Volume(fitted.array | more_lung.oriented(axes).array, fitted.grid)
-    if offset is not None and window == "lungs":
-        fitted = with_airways(axial, fitted, offset)
-    # A cone beam may show a strip of the other lung, too thin to be found.
-    reach = Volume(~absent.array, absent.grid) if absent and reading.is_shaded else fitted
-    box = bounding_box(reach, MARGIN_MM)
-    values, inside = axial.crop(box), fitted.array[box]
-    _check_size(inside, values.grid, name)
-    is_lungs = False
-    if offset is None:
-        low, high = quantile_window(values.array[inside], f"the {name} image inside its mask")
-    else:
-        low, high = (end + offset for end in WINDOWS_HU[window])
-        sample = values.array[::2, ::3, ::3][inside[::2, ::3, ::3]]
-        is_lungs = bool(2 * np.count_nonzero(sample < GAS_HU + offset) > sample.size)
-    windowed, soft = (floats(array, device) for array in (values.array, inside))
-    windowed.clamp_(low, high).sub_(low).div_(high - low)
-    grid = coarsened(values.grid, FINEST_SPACING_MM)
-    windowed, soft = (blur(part, values.grid, FINEST_BLUR_MM, grid) for part in (windowed, soft))
-    if absent and absent.array[box].any():
-        share = blur(floats(~absent.array[box], device), values.grid, FINEST_BLUR_MM, grid)
-        windowed = filled_in(windowed / share.clamp(min=0.1), share > 0.5, grid)
-    if (fine := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
-        windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    is_lungs &= window == "lungs"
-    body = None
-    if whole and (is_lungs or window == "body"):
-        mask = Sampler(soft[None], grid)
-        body = see_body(axial, absent, Tones.of(reading, name), mask, is_lungs=is_lungs)
-    return Scan(
-        image,
-        region,
-        absent.array if absent else None,
-        axial.grid,
-        values.grid,
-        windowed,
-        soft,
-        grid,
-        reading.is_ct,
-        reading.is_shaded,
-        is_lungs,
-        body,
-    )
-
-
-def _check_size(mask: np.ndarray, grid: Grid, name: str) -> None:
-    if (millilitres := np.count_nonzero(mask) * grid.voxel_volume / 1e3) < MIN_MASK_ML:
-        raise InputError(
-            f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
-            "is it the right mask, and is the image's spacing in mm?"
-        )
-    if (litres := mask.size * grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
-        raise InputError(
-            f"the {name} mask spans {litres:.0f} litres, and the limit is {MAX_BOX_LITRES}: "
-            "is the image's spacing in mm?"
         )

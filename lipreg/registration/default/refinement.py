@@ -45,6 +45,15 @@ class Field(NamedTuple):
     def on(self, grid: Grid) -> "Field":
         return Field(resize(self.vectors, self.grid, grid), grid)
 
+    def trend(self, points: Tensor, grid: Grid, least_spread_mm: float) -> "Field":
+        """The affine field nearest to this at (N, 3) points, flattened where they hardly spread."""
+        vectors, centre = Sampler(*self)(points), points.mean(0)
+        offsets, damping = points - centre, len(points) * least_spread_mm**2
+        spread = offsets.T @ offsets + damping * torch.eye(3, device=points.device)
+        slopes = torch.linalg.solve(spread, offsets.T @ vectors)
+        affine = (world_points(grid, points.device) - centre) @ slopes + vectors.mean(0)
+        return Field(affine.movedim(-1, 0).contiguous(), grid)
+
     def volume(self) -> Volume:
         return Volume(self.vectors.movedim(0, -1).contiguous().cpu().numpy(), self.grid)
 

@@ -11,21 +11,24 @@ import torch
 
 from lipreg.anatomy.morphology import dilate, erode
 from lipreg.fields.filters import filled_in
-from lipreg.fields.sampling import Sampler, as_tensor
+from lipreg.fields.sampling import Sampler, as_tensor, points_at
 from lipreg.registration.default.layers import Inside, fit_inside
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
 from lipreg.registration.lung_pair import THIN_MM, FixedLungs, LungPair
 from lipreg.registration.problem import Problem
 
-# So much lung that disagrees or has no counterpart, and this share of it, calls for a second fit.
-LEAST_ML, LEAST_SHARE = 40.0, 0.02
+LEAST_ML = 30.0  # so much lung that disagrees or has no counterpart calls for a second fit
+# A deep breath out can leave lung solid too, but the mass is then wrong in less than this of it.
+UNBALANCED_SHARE = 0.25
 # The margins that are left out: for letting go, and round what has no counterpart.
 LETTING_GO_MM, MARGIN_MM = 12.0, 8.0
 LETTINGS_GO = 3  # each uncovers more of what the drag had hidden
 # These levels follow the vessels alone.
 LETTING_GO = [Level(3, 28, 3, 200, 0.01, 4), Level(2, 20, 3, 100, 0.01, 4)]
 REGROWING = [Level(4, 20, 3, 200, 0.01, 3), Level(2, 14, 3, 80, 0.01, 2)]
+# One voxel in so many gives the trend. Lung that is thinner than the second shows little of it.
+TREND_STEP, TREND_MM = 7, 15.0
 NO_WORSE = 0.02  # a second fit is kept unless its vessels correlate less by this
 
 
@@ -46,21 +49,20 @@ def without_unmatched(
         unmatched = Sampler(as_tensor(masks, problem.device), lungs.grid)
         return Refiner(replace(problem, unmatched=unmatched))
 
-    before, least_ml = pair(first.lungs), max(LEAST_ML, LEAST_SHARE * lungs.ml(lungs.mask))
+    before = pair(first.lungs)
     doubtful = before.disagreeing | before.alone
-    # A deep breath out can leave lung solid too, but then its mass is all there.
-    if lungs.ml(doubtful) < least_ml or lungs.ml(doubtful & before.unbalanced) < least_ml:
+    if (doubtful_ml := lungs.ml(doubtful)) < LEAST_ML:
         return refiner, first
-    field = first.lungs
+    if lungs.ml(doubtful & before.unbalanced) < max(LEAST_ML, UNBALANCED_SHARE * doubtful_ml):
+        return refiner, first
+    field, core = first.lungs, erode(lungs.mask, lungs.steps(THIN_MM))
     for _ in range(LETTINGS_GO):
         margin = dilate(doubtful, lungs.steps(LETTING_GO_MM))
-        field = _let_go(
-            problem, field.on(lungs.grid), erode(lungs.mask, lungs.steps(THIN_MM)) > margin
-        )
+        field = _let_go(problem, field.on(lungs.grid), core > margin)
         field = leaving_out(doubtful, LETTING_GO_MM).lungs(field, LETTING_GO)
         doubtful = pair(field).alone
     field = leaving_out(doubtful, MARGIN_MM).lungs(field, REGROWING)
-    if lungs.ml(alone := pair(field).alone) < least_ml:
+    if lungs.ml(alone := pair(field).alone) < LEAST_ML:
         return refiner, first
     again = leaving_out(alone, MARGIN_MM)
     second = fit_inside(again, field, cage_levels, lung_levels)
@@ -73,8 +75,14 @@ def without_unmatched(
 
 
 def _let_go(problem: Problem, field: Field, trusted: np.ndarray) -> Field:
-    """`field` where it is trusted. Elsewhere the start, and what the nearest lung adds to it."""
-    start = Field.affine(problem.start.matrix, field.grid, problem.device).vectors
-    known = as_tensor(trusted, problem.device, bool)
-    added = [filled_in(part, known, field.grid) for part in field.vectors - start]
-    return Field(start + torch.stack(added), field.grid)
+    """`field` where it is trusted. Elsewhere its affine trend, and what the nearest lung adds."""
+    known, grid = as_tensor(trusted, problem.device, bool), field.grid
+    trend = Field.affine(problem.start.matrix, grid, problem.device).vectors
+    if trusted.any():
+        rest = Field(field.vectors - trend, grid)
+        trend = (
+            trend
+            + rest.trend(points_at(grid, known.nonzero()[::TREND_STEP]), grid, TREND_MM).vectors
+        )
+    added = [filled_in(part, known, grid) for part in field.vectors - trend]
+    return Field(trend + torch.stack(added), grid)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.fields.sampling import Sampler, as_tensor, world_points
+from lipreg.fields.sampling import Sampler, as_tensor
 from lipreg.geometry import Grid
 from lipreg.registration.body import Body
 from lipreg.registration.default.refinement import Field
@@ -13,6 +13,7 @@ from lipreg.registration.problem import Problem
 # The ribs are sought along the body's axis, in these steps and this far from the lungs' shift.
 SEARCH_STEP_MM, SEARCH_MM = 3.0, 60.0
 POINTS = 4000  # enough to fit an affine map, or to score a field
+LEAST_SPREAD_MM = 0.02  # keeps the slopes of a flat lung finite
 BONE_HU = 100.0
 # A point counts as no further off than the first, and as the second where the moving scan ends.
 MOST_MISS_HU, UNSEEN_HU = 300.0, 120.0
@@ -60,9 +61,4 @@ class WallPoints:
 def affine_part(body: Body, field: Field, grid: Grid) -> Field:
     """The affine field nearest to `field` in the lungs. Far from them, the field itself is wild."""
     points = body.points(body.lungs > 0.5 * body.lungs.max(), POINTS)
-    vectors, centre = Sampler(*field)(points), points.mean(0)
-    offsets = points - centre
-    spread = offsets.T @ offsets + torch.eye(3, device=points.device)
-    slopes = torch.linalg.solve(spread, offsets.T @ vectors)
-    affine = (world_points(grid, points.device) - centre) @ slopes + vectors.mean(0)
-    return Field(affine.movedim(-1, 0).contiguous(), grid)
+    return field.trend(points, grid, LEAST_SPREAD_MM)

@@ -31,7 +31,7 @@ FINE_ROUND = 2  # where a start that may be right already joins, so that no blur
 SHIFT_PEAKS = 4
 # Above these scores the search leaves out the fine shifts, then the turns, and then all shifts.
 WEAK, CONVINCING, PLAIN = 0.65, 0.78, 0.92
-BEYOND_MIRROR = 0.96
+BEYOND_MIRROR = 0.96  # no mirror image scores this well
 # A start must beat a plainer one by this factor. A turn must also score the second.
 CLEARLY_BETTER, LEAST_SCORE = 1.12, 0.35
 SAME_MM = 20.0  # starts that end nearer than this have found the same alignment
@@ -46,7 +46,7 @@ MIRRORS = list(-_RIGHT_ANGLES)
 class Start(NamedTuple):
     """An affine map from the fixed image to the moving one, as a 4 × 4 matrix in LPS mm.
 
-    The scores are correlations of the whole images, and 0 for a start that was not searched for.
+    The score is a correlation of the whole images, and 0 for a start that was not searched for.
     """
 
     matrix: np.ndarray
