@@ -3,7 +3,6 @@
 python -m benchmarks.clinic STUDY PAIR...
 """
 
-import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,7 +15,7 @@ from scipy.stats import mannwhitneyu
 import lipreg
 from benchmarks.dirlab.cases import PairFolder
 from benchmarks.faults import Where, cone_beam, flooded, in_cone, relabelled, rigid
-from benchmarks.studies import attempt
+from benchmarks.studies import attempt, run_study
 from lipreg.anatomy.reading import Reading
 from lipreg.fields.resample import resample
 from lipreg.fields.sampling import values_at
@@ -178,11 +177,5 @@ def _calibration(scored: Sequence[tuple[np.ndarray, ...]]) -> None:
             )
 
 
-STUDIES = {study.__name__: study for study in (faults, calibration, labels)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("folders", nargs="+", type=Path)
-    arguments = parser.parse_args()
-    STUDIES[arguments.study](arguments.folders)
+    run_study(__doc__, faults, calibration, labels)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from itertools import permutations
 from pathlib import Path
 from time import perf_counter
@@ -122,11 +123,15 @@ def attempt(*images: Any, **options: Any) -> lipreg.Result:
         return error.result
 
 
-STUDIES = {study.__name__: study for study in (phases, bones, ablation, volumes, unrelated)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=STUDIES)
+def run_study(description: str | None, *studies: Callable[[list[Path]], None]) -> None:
+    """The one that the command line names, on its folders."""
+    named = {study.__name__: study for study in studies}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("study", choices=named)
     parser.add_argument("folders", nargs="+", type=Path)
     arguments = parser.parse_args()
-    STUDIES[arguments.study](arguments.folders)
+    named[arguments.study](arguments.folders)
+
+
+if __name__ == "__main__":
+    run_study(__doc__, phases, bones, ablation, volumes, unrelated)

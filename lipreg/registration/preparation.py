@@ -93,7 +93,7 @@ def _check_size(mask: np.ndarray, grid: Grid, name: str) -> None:
     if (millilitres := np.count_nonzero(mask) * grid.voxel_volume / 1e3) < MIN_MASK_ML:
         raise InputError(
             f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
-            "is it the right mask, and is the image's spacing in mm?"
+            "is too little in view or in the mask, or is the image's spacing not in mm?"
         )
     if (litres := mask.size * grid.voxel_volume / 1e6) > MAX_BOX_LITRES:
         raise InputError(

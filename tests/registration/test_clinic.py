@@ -178,3 +178,9 @@ def test_the_lung_bases_of_an_abdominal_scan_lead_its_fit(phantom):
     bases = fast(fixed, moving)
     assert bases.summary["has_lungs"] and bases.fixed_mask.marked_ml < 800
     assert errors(bases, *points_of(phantom))[seen].mean() < 0.8
+
+
+def test_a_deep_breath_is_not_taken_for_disease():
+    deep = breathing_phantom(spacing=4.0, motion=3)
+    result = fast(deep.fixed, deep.moving, region="lungs")
+    assert result.summary["unmatched_ml"] == 0 and errors(result, *points_of(deep)).mean() < 1

@@ -9,7 +9,7 @@ import lipreg
 from lipreg.anatomy.airways import with_airways
 from lipreg.fields.filters import coarsened, resize
 from lipreg.geometry import Volume
-from lipreg.registration.default import bending, stages
+from lipreg.registration.default import bending, schedules
 from tests.analytic import linear_field, oblique_grid, voxel_centres
 
 FINE = oblique_grid((21, 41, 31))
@@ -49,7 +49,7 @@ def test_sparse_affine_data_give_the_affine_field_everywhere(monkeypatch):
 
 def test_the_refinement_improves_on_the_networks(phantom, monkeypatch):
     refined = tre(phantom, quality="fast", region="lungs")
-    monkeypatch.setitem(stages.SCHEDULES, "fast", (stages.SCHEDULES["fast"][0], []))
+    monkeypatch.setitem(schedules.SCHEDULES, "fast", (schedules.SCHEDULES["fast"][0], []))
     assert refined < 0.7 * tre(phantom, quality="fast", region="lungs")
 
 
