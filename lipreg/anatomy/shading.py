@@ -5,7 +5,7 @@ import torch
 
 from lipreg.anatomy.hounsfield import AIR_HU
 from lipreg.anatomy.morphology import erode
-from lipreg.fields.filters import blur, coarsened, resize
+from lipreg.fields.filters import resize, weighted_mean
 from lipreg.fields.sampling import CPU, as_tensor, floats
 from lipreg.geometry import Volume
 from lipreg.nn import full_precision
@@ -38,10 +38,9 @@ def levelled(image: Volume, offset: float, missing: Volume | None) -> Volume:
     grid, values, weight = sparse.grid, as_tensor(hu), as_tensor(solid)
     level = torch.full_like(values, float(np.median(inner)))
     for blur_mm in BLURS_MM:
-        apart, coarse = values - level, coarsened(grid, blur_mm)
+        apart = values - level
         near = weight * (-((apart / NEAR_HU) ** 2)).exp()
-        change, total = (blur(part, grid, blur_mm, coarse) for part in (apart * near, near))
-        level += blur(change / (total + 0.01), coarse, 0.0, grid)
+        level += weighted_mean(apart, near, grid, blur_mm)
     gain = resize(((SOFT_HU - AIR_HU) / (level - AIR_HU))[None], grid, image.grid)[0]
     air = AIR_HU + offset
     return Volume(floats(image.array, CPU).sub_(air).mul_(gain).add_(air).numpy(), image.grid)

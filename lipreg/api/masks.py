@@ -55,7 +55,7 @@ def leaves_out_lung(mask: Volume, ct: Sketch) -> bool:
     # A cropped scan encloses nothing, but then its gas is all lung.
     enclosed = np.stack([filled(plane) for plane in ~gas | near])
     others = erode(gas & (enclosed | ~ct.is_air().cpu().numpy()), np.ones(3, int)) > near
-    return bool(np.count_nonzero(others) * ct.grid.voxel_volume / 1000 > OTHER_LUNG_ML)
+    return Volume(others, ct.grid).marked_ml > OTHER_LUNG_ML
 
 
 def check_same_part(fixed: Scan, moving: Scan, start: Start) -> None:

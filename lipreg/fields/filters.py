@@ -75,16 +75,19 @@ def local_contrast(
     return detail.mul_(blur((variance + floor**2).rsqrt(), sparse, 0.0, grid))
 
 
+def weighted_mean(values: Tensor, weight: Tensor, grid: Grid, sigma_mm: float) -> Tensor:
+    """The local mean of `values`, which fades to 0 far from any `weight`."""
+    sparse = coarsened(grid, sigma_mm)
+    sums, total = (blur(part, grid, sigma_mm, sparse) for part in (values * weight, weight))
+    return blur(sums / (total + 0.01), sparse, 0.0, grid)
+
+
 def filled_in(image: Tensor, seen: Tensor, grid: Grid) -> Tensor:
     """`image`, continued smoothly from where the boolean `seen` holds, so that no edge is left."""
     weight = seen.float()
     filling = (image * weight).sum() / weight.sum().clamp(min=1)
     for sigma_mm in FILLING_MM:
-        sparse = coarsened(grid, sigma_mm)
-        change, total = (
-            blur(part, grid, sigma_mm, sparse) for part in ((image - filling) * weight, weight)
-        )
-        filling = filling + blur(change / (total + 0.01), sparse, 0.0, grid)
+        filling = filling + weighted_mean(image - filling, weight, grid, sigma_mm)
     return image.where(seen, filling)
 
 

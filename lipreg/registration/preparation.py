@@ -57,6 +57,7 @@ def prepare(
         low, high = quantile_window(values.array[inside], f"the {name} image inside its mask")
     else:
         low, high = (end + offset for end in WINDOWS_HU[window])
+    if offset is not None and window == "lungs":
         sample = values.array[::2, ::3, ::3][inside[::2, ::3, ::3]]
         is_lungs = bool(2 * np.count_nonzero(sample < GAS_HU + offset) > sample.size)
     windowed, soft = (floats(array, device) for array in (values.array, inside))
@@ -68,7 +69,6 @@ def prepare(
         windowed = filled_in(windowed / share.clamp(min=0.1), share > 0.5, grid)
     if (fine := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine
-    is_lungs &= window == "lungs"
     body = None
     if whole and (is_lungs or window == "body"):
         mask = Sampler(soft[None], grid)
@@ -90,7 +90,7 @@ def prepare(
 
 
 def _check_size(mask: np.ndarray, grid: Grid, name: str) -> None:
-    if (millilitres := np.count_nonzero(mask) * grid.voxel_volume / 1e3) < MIN_MASK_ML:
+    if (millilitres := Volume(mask, grid).marked_ml) < MIN_MASK_ML:
         raise InputError(
             f"the {name} mask holds {millilitres:.2g} ml, and {MIN_MASK_ML} are needed: "
             "is too little in view or in the mask, or is the image's spacing not in mm?"

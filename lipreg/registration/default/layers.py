@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.geometry import Grid, Volume
-from lipreg.registration.body import SPACING_MM
 from lipreg.registration.default.comparisons import Layer
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
@@ -18,6 +17,7 @@ from lipreg.registration.default.wall import (
     Anatomical,
     anatomical_wall,
     corrected_wall,
+    deeper_than,
     without_seam,
 )
 from lipreg.registration.default.wall_start import WallPoints, affine_part
@@ -89,7 +89,7 @@ def fit_layers(
     )
     depth = corrected_wall(problem, anatomy, organs, wall, BY_LUNGS)
     mm = resize_volume(depth, body.grid, problem.device)
-    inner = finished(((mm - CLEARANCE_MM) / SPACING_MM + 0.5).clamp_(0, 1))
+    inner = finished(deeper_than(mm, CLEARANCE_MM))
     inner, outer = without_seam(inner, wall.on(lattice), depth)
     return inner.volume(), Wall(outer.volume(), depth, sliding)
 

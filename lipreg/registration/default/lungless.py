@@ -9,7 +9,6 @@ from torch import Tensor
 from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.fields.sampling import world_points
 from lipreg.geometry import Volume
-from lipreg.registration.body import SPACING_MM
 from lipreg.registration.default.comparisons import Layer
 from lipreg.registration.default.layers import TISSUE_FLOOR, fit_wall
 from lipreg.registration.default.networks import Stage, fit_networks
@@ -20,6 +19,7 @@ from lipreg.registration.default.wall import (
     Anatomical,
     anatomical_wall,
     corrected_wall,
+    deeper_than,
     without_seam,
 )
 from lipreg.registration.designs import Network
@@ -97,12 +97,8 @@ def _in_layers(
     for organ_levels, wall_levels in rounds:
         depth = corrected_wall(problem, anatomy, organs, wall, BY_MOTION)
         mm = resize_volume(depth, body.grid, problem.device)
-        anatomy = Anatomical(_beyond(mm, 0), anatomy.bone)
+        anatomy = Anatomical(deeper_than(mm, 0), anatomy.bone)
         organs = fitted(anatomy.cage, organs, organ_levels)
-        wall = fitted(body.with_skin * _beyond(-mm, CLEARANCE_MM), wall, wall_levels)
+        wall = fitted(body.with_skin * deeper_than(-mm, CLEARANCE_MM), wall, wall_levels)
     inner, outer = without_seam(organs.on(lattice), wall.on(lattice), depth)
     return inner.volume(), Wall(outer.volume(), depth, sliding)
-
-
-def _beyond(mm: Tensor, least_mm: float) -> Tensor:
-    return torch.clamp((mm - least_mm) / SPACING_MM + 0.5, 0, 1)

@@ -10,7 +10,7 @@ from lipreg.anatomy.cage import find_cage, find_cavity
 from lipreg.fields.filters import blur, coarsened, resize_volume
 from lipreg.fields.sampling import as_tensor, world_points
 from lipreg.geometry import Volume
-from lipreg.registration.body import Body
+from lipreg.registration.body import SPACING_MM, Body
 from lipreg.registration.default.refinement import Field
 from lipreg.registration.problem import Problem
 
@@ -123,6 +123,11 @@ def without_seam(organs: Field, wall: Field, depth: Volume) -> tuple[Field, Fiel
     jump.mul_(closed.mul_(total.mul_(SEAM_GAIN).clamp_(max=1)))
     inner, outer = organs.vectors - ORGANS_SHARE * jump, wall.vectors + (1 - ORGANS_SHARE) * jump
     return Field(inner, grid), Field(outer, grid)
+
+
+def deeper_than(mm: Tensor, least_mm: float) -> Tensor:
+    """A soft mask of where a depth exceeds `least_mm`."""
+    return ((mm - least_mm) / SPACING_MM + 0.5).clamp_(0, 1)
 
 
 def _sharpened(excess: Tensor) -> Tensor:

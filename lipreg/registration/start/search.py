@@ -70,8 +70,10 @@ class Search:
 
     def start(self) -> Start:
         """The headers' alignment, unless a shift does better, or else a turn."""
-        eye, shifts = np.eye(3), self._shifts(ROUNDS[1].blur_mm)
         start = self._best([np.eye(4)], FINE_ROUND)
+        if start.score >= BEYOND_MIRROR:
+            return start
+        eye, shifts = np.eye(3), self._shifts(ROUNDS[1].blur_mm)
         if start.score < PLAIN:
             coarse = [np.eye(4), self._centred(eye), *shifts.best(eye, SHIFT_PEAKS)]
             start = self._preferred(start, self._best(coarse))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -84,7 +85,7 @@ class Sketch:
         voxels = np.transpose(np.unravel_index(picks.numpy(), grid.shape))
         return points_at(grid, as_tensor(voxels, draws.device))
 
-    @property
+    @cached_property
     def centre(self) -> np.ndarray:
         return self.points(CENTRE_BLUR_MM, 1000).mean(0).double().cpu().numpy()
 
