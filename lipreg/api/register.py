@@ -13,6 +13,7 @@ from lipreg.api.result import Result
 from lipreg.api.scans import pose_problem
 from lipreg.api.sources import Source
 from lipreg.budget.tissues import Budget
+from lipreg.cores import sharing_cores
 from lipreg.errors import RegistrationError
 from lipreg.fields.deformation import Deformation
 from lipreg.geometry import Volume
@@ -29,6 +30,7 @@ from lipreg.registration.verdict import is_worse_than_none, judge
 from lipreg.registration.verification import verify
 
 
+@sharing_cores()
 def register(
     fixed: ImageLike,
     moving: ImageLike,
@@ -104,6 +106,7 @@ def register(
     return result
 
 
+@sharing_cores()
 def register_sources(
     fixed: Source,
     moving: Source,
