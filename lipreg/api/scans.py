@@ -9,6 +9,7 @@ import torch
 from lipreg.api.masks import check_same_part, check_sides
 from lipreg.api.sources import Source
 from lipreg.budget.tissues import tissue_budgets
+from lipreg.cores import both, in_parallel
 from lipreg.errors import InputError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.resample import resample
@@ -41,10 +42,11 @@ def pose_problem(
     start, axes, pose = Start(np.eye(4)), AXIAL, None
     # The paper's methods keep the starts that they were published with.
     if not is_papers:
+        sketches = both(lambda: fixed.sketch, lambda: moving.sketch)
         if fixed.mask and moving.mask:
-            check_sides((fixed.mask, moving.mask), (fixed.sketch, moving.sketch))
+            check_sides((fixed.mask, moving.mask), sketches)
         start = _start(fixed, moving, settings, neighbour)
-        axes = patient_axes(fixed.sketch, moving.sketch, nearest_turn(start.matrix))
+        axes = patient_axes(*sketches, nearest_turn(start.matrix))
         pose = neighbour.pose if neighbour else pose_of(start.matrix, fixed.sketch.centre)
     both_axes = axes, axes if pose is None else pose[:3, :3] @ axes
 
@@ -57,7 +59,7 @@ def pose_problem(
         whole = unmasked or settings.region == "auto"
         if unmasked:
             part = "lungs" if _lungs_lead(sources, both_axes, start) else "body"
-    first, second = (s.scan(a, part, whole=whole) for s, a in zip(sources, both_axes, strict=True))
+    first, second = in_parallel(lambda s, a: s.scan(a, part, whole=whole), sources, both_axes)
     if pose is not None:
         second = second.moved(np.linalg.inv(pose))
         start = start.less(pose)
@@ -76,7 +78,7 @@ def pose_problem(
 
 
 def _lungs_lead(sources: Sequence[Source], axes: Sequence[np.ndarray], start: Start) -> bool:
-    fixed, moving = map(Source.rough_lungs, sources, axes)
+    fixed, moving = in_parallel(Source.rough_lungs, sources, axes)
     if fixed is None or moving is None:
         return False
     is_shaded = any(source.reading.is_shaded for source in sources)

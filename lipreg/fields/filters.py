@@ -1,17 +1,21 @@
 """Blur and changes of resolution, as matrix products along each axis."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.sampling import CPU, as_tensor, empty
 from lipreg.geometry import Grid, Volume
 
-# Outputs of one product. A CPU gains by skipping a band's zeros, and a GPU by fewer launches.
-_BLOCKS = {"cpu": 32, "cuda": 1024}
+# The outputs of one product: along an axis, and in the fewest slices that are made at once. A CPU
+# gains by skipping a band's zeros and by staying in its cache, and a GPU by fewer launches.
+_BLOCKS = {"cpu": (32, 8), "cuda": (1024, 256)}
+SLAB_VOXELS = 2**18  # small slices come in thicker slabs
 FILLING_MM = (30.0, 10.0, 3.0)  # the blurs that continue an image, far from its edge and near it
 
 
@@ -28,15 +32,30 @@ def blur(values: Tensor, grid: Grid, sigma_mm: float | np.ndarray, onto: Grid) -
 
     Weights are normalised at the border, so what lies outside has no influence.
     """
-    sigmas = sigma_mm / grid.spacing
-    return _filter(values, map(_gaussian, grid.shape, onto.shape, sigmas)).view(onto.shape)
+    return _filter(values.__getitem__, _gaussians(grid, sigma_mm, onto, values.device))
+
+
+def shrunk(
+    volume: Volume,
+    sigma_mm: float,
+    onto: Grid,
+    device: torch.device,
+    window: tuple[float, float] | None = None,
+) -> Tensor:
+    """`blur` for a large array of any type, clipped to a `window`. The whole is never copied."""
+
+    def read(rows: slice) -> Tensor:
+        values = as_tensor(volume.array[rows], device, volume.array.dtype.type)
+        values = values.to(torch.float32, copy=True)
+        return values.clamp_(*window) if window else values
+
+    return _filter(read, _gaussians(volume.grid, sigma_mm, onto, device))
 
 
 def upsample(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
     """Lanczos interpolation `onto` a finer grid between the same corner voxels."""
     distances = map(_distances, grid.shape, onto.shape)
-    kernels = (np.sinc(d) * np.sinc(d / 3) * (d < 3) for d in distances)
-    return _filter(values, kernels).view(onto.shape)
+    return _weighed(values, [np.sinc(d) * np.sinc(d / 3) * (d < 3) for d in distances])
 
 
 def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
@@ -50,11 +69,11 @@ def resize(field: Tensor, grid: Grid, onto: Grid) -> Tensor:
 
 def interpolated(values: Tensor, grid: Grid, onto: Grid) -> Tensor:
     """Linear interpolation of one volume `onto` a grid of any size with the same axes."""
-    kernels = (
+    kernels = [
         (1 - np.abs(np.arange(size) - places[:, None])).clip(0)
         for size, places in zip(grid.shape, grid.positions_of(onto), strict=True)
-    )
-    return _filter(values, kernels).view(onto.shape)
+    ]
+    return _weighed(values, kernels)
 
 
 def resize_volume(volume: Volume, onto: Grid, device: torch.device = CPU) -> Tensor:
@@ -103,24 +122,69 @@ def separable(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     return b @ (a @ values.flatten(2)).unflatten(2, values.shape[2:]) @ c.T
 
 
-def _filter(values: Tensor, kernels: Iterable[np.ndarray]) -> Tensor:
-    """`separable` for one large volume and banded weights, which it normalises."""
-    size = _BLOCKS[values.device.type]
-    for kernel in kernels:
-        new, old = kernel.shape
-        matrix = as_tensor(kernel.T / kernel.sum(1), values.device)
-        # Each product consumes the first axis and appends its replacement.
-        lines = values.reshape(old, -1).T
-        values = empty((len(lines), new), values.device)
-        for start in range(0, new, size):
-            block = slice(start, start + size)
-            reached = np.flatnonzero(kernel[block].any(0))
-            band = slice(reached[0], reached[-1] + 1)
-            torch.mm(lines[:, band], matrix[band, block], out=values[:, block])
-    return values
+class _Block(NamedTuple):
+    """Some rows of a banded matrix, without their zeros."""
+
+    new: slice
+    old: slice
+    weights: Tensor
 
 
-@lru_cache(64)
+type _Bands = Sequence[Sequence[_Block]]  # for each axis
+
+
+def _filter(read: Callable[[slice], Tensor], bands: _Bands) -> Tensor:
+    """`separable` for one large volume, of which `read` gives some slices at a time."""
+    shape = tuple(blocks[-1].new.stop for blocks in bands)
+    result = empty(shape, bands[0][0].weights.device)
+
+    def fill(slab: _Block) -> None:
+        source = read(slab.old)
+        planes = (slab.weights @ source.flatten(1)).unflatten(1, source.shape[1:])
+        parts = [weights @ planes[:, old] for _, old, weights in bands[1]]
+        lines = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(0, 1)
+        filled = result[slab.new].flatten(0, 1)
+        for new, old, weights in bands[2]:
+            torch.mm(lines[:, old], weights.T, out=filled[:, new])
+
+    in_parallel(fill, bands[0])
+    return result
+
+
+def _weighed(values: Tensor, kernels: Sequence[np.ndarray]) -> Tensor:
+    return _filter(values.__getitem__, _banded(kernels, values.device))
+
+
+def _banded(kernels: Sequence[np.ndarray], device: torch.device) -> _Bands:
+    """Of (new, old) weights for each axis, which it normalises."""
+    size, least = _BLOCKS[device.type]
+    slices = max(SLAB_VOXELS // (max(kernels[1].shape) * max(kernels[2].shape)), least)
+
+    def blocks(kernel: np.ndarray, most: int) -> list[_Block]:
+        matrix, found = as_tensor(kernel / kernel.sum(1, keepdims=True), device), []
+        for rows in np.array_split(np.arange(len(kernel)), -(-len(kernel) // most)):
+            (reached,) = kernel[rows].any(0).nonzero()
+            new, old = (slice(int(ends[0]), int(ends[-1]) + 1) for ends in (rows, reached))
+            found.append(_Block(new, old, matrix[new, old].contiguous()))
+        return found
+
+    return list(map(blocks, kernels, (slices, size, size)))
+
+
+def _gaussians(
+    grid: Grid, sigma_mm: float | np.ndarray, onto: Grid, device: torch.device
+) -> _Bands:
+    return _known_gaussians(grid.shape, onto.shape, tuple(sigma_mm / grid.spacing), device)
+
+
+@lru_cache(128)
+@torch.inference_mode(False)
+def _known_gaussians(
+    old: tuple[int, ...], new: tuple[int, ...], sigmas: tuple[float, ...], device: torch.device
+) -> _Bands:
+    return _banded(list(map(_gaussian, old, new, sigmas)), device)
+
+
 def _gaussian(old: int, new: int, sigma: float) -> np.ndarray:
     """Weights for a `sigma` in samples. One too narrow to sample becomes linear interpolation."""
     distance = _distances(old, new)

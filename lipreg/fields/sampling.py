@@ -1,5 +1,6 @@
 """Trilinear interpolation of a tensor on a grid, at points in LPS mm."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from lipreg.cores import in_parallel
 from lipreg.geometry import Grid, Volume
 from lipreg.nn import full_precision
 
 CPU = torch.device("cpu")
 CORNERS = np.array(list(product((0, 1), repeat=3)))  # of a cell, in steps along the axes
+# From so many points on, gathering the corners of cells is quicker than one call of grid_sample.
+MANY_POINTS = {"cpu": 6000, "cuda": math.inf}
 
 
 def as_tensor(
@@ -72,30 +76,72 @@ def points_at(grid: Grid, indices: Tensor) -> Tensor:
 
 
 class Sampler:
-    """Differentiable lookups in (channels, *grid.shape) values, which continue past the border."""
+    """Lookups in (channels, *grid.shape) values, which continue past the border."""
 
     def __init__(self, values: Tensor, grid: Grid) -> None:
-        self.values, self.grid = values, grid
+        self.values, self.grid = values.contiguous(), grid
+        last, to_index = np.array(grid.shape) - 1, np.linalg.inv(grid.affine)[:3]
         # grid_sample wants [-1, 1] along each axis, fastest axis first.
-        to_unit = (
-            np.linalg.inv(grid.affine)[:3] * 2 / np.maximum(np.array(grid.shape) - 1, 1)[:, None]
+        to_unit = (to_index * 2 / np.maximum(last, 1)[:, None] - np.eye(4)[3])[::-1]
+        table = np.c_[to_index, to_unit, last, np.maximum(last - 1, 0)]
+        parts = (
+            as_tensor(table, dtype=np.float64).to(values).split_with_sizes([3, 1] * 2 + [1] * 2, 1)
         )
-        to_unit[:, 3] -= 1
-        matrix = as_tensor(to_unit[::-1], dtype=np.float64).to(values)
-        self._matrix, self._offset = matrix[:, :3], matrix[:, 3:]
+        self._to_index, self._origin, self._to_unit, self._centre, self._last, self._last_cell = (
+            parts
+        )
+        self._steps = (
+            np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1]) * (last > 0)
+        ).tolist()
 
     def __call__(self, points: Tensor) -> Tensor:
-        """(N, 3) points to (N, channels) values."""
-        unit = torch.addmm(self._offset, self._matrix, points.T).T
-        # On a CPU, grid_sample threads over the batch axis only.
-        batches = int(np.gcd(len(points), torch.get_num_threads()))
-        values = grid_sample(
-            self.values.expand(batches, -1, -1, -1, -1),
-            unit.view(batches, 1, 1, len(points) // batches, 3),
-            padding_mode="border",
-            align_corners=True,
+        """(N, 3) points to (N, channels) values, which are differentiable."""
+        is_learnt = points.requires_grad or self.values.requires_grad
+        if is_learnt or len(points) < MANY_POINTS[points.device.type]:
+            unit = torch.addmm(self._centre, self._to_unit, points.T).T[None, None, None]
+            values = grid_sample(self.values[None], unit, padding_mode="border", align_corners=True)
+            return values[0, :, 0, 0].T
+        result, size = self.values.new_empty(len(self.values), len(points)), 8 * chunk_size(CPU)
+
+        def fill(some: Tensor, out: Tensor) -> None:
+            corners, shares = self._corners(
+                self._indices(some).clamp_(min=0).clamp_(max=self._last)
+            )
+            for share in shares[:2]:
+                corners = corners[0].lerp_(corners[1], share)
+            torch.lerp(corners[0], corners[1], shares[2], out=out)
+
+        in_parallel(fill, points.split(size), result.split(size, 1))
+        return result.T
+
+    def with_slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Of one channel: (N,) values at (N, 3) points, and their (3, N) gradients in LPS."""
+        indices = self._indices(points)
+        held = indices.clamp(min=0).clamp_(max=self._last)
+        is_inside = indices.eq_(held)
+        corners, (z, y, x) = self._corners(held)
+        # Along each axis in turn, the far corners become differences and the near ones move on.
+        cube = corners[:, :, :, 0]
+        cube[0].addcmul_(cube[1].sub_(cube[0]), z)
+        cube[:, 0].addcmul_(cube[:, 1].sub_(cube[:, 0]), y)
+        line, along_z, along_y = cube[0, 0], cube[1, 0], cube[0, 1]
+        line[0].addcmul_(line[1].sub_(line[0]), x)
+        slopes = torch.stack([*(a.lerp_(b, x) for a, b in (along_z, along_y)), line[1]])
+        return line[0].clone(), self._to_index.T @ slopes.mul_(is_inside)
+
+    def _indices(self, points: Tensor) -> Tensor:
+        return (self._to_index @ points.T).add_(self._origin)
+
+    def _corners(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """(2, 2, 2, channels, N) values round (3, N) indices, and their places in the cells."""
+        firsts = indices.nan_to_num().floor_().clamp_(max=self._last_cell)
+        a, b, c = firsts.long()
+        starts = c.add_(b, alpha=self._steps[1]).add_(a, alpha=self._steps[0])
+        count, size = len(self.values), math.prod(self.grid.shape)
+        cells = self.values.as_strided(
+            (2, 2, 2, count, size - sum(self._steps)), (*self._steps, size, 1)
         )
-        return values.movedim(1, -1).reshape(len(points), len(self.values))
+        return cells.gather(4, starts.expand(2, 2, 2, count, -1)), indices.sub_(firsts)
 
 
 class Lookup:

@@ -1,24 +1,19 @@
 """The whole patient on voxels of 3 mm or less, without the couch and the air round them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lipreg.anatomy.coarse import IN_PLANE, patient
 from lipreg.anatomy.hounsfield import AIR_HU, GAS_HU
 from lipreg.anatomy.morphology import dilate
-from lipreg.fields.filters import blur, coarsened, filled_in, resize, upsample
+from lipreg.fields.filters import blur, coarsened, filled_in, resize, shrunk, upsample
 from lipreg.fields.sampling import (
     Sampler,
     as_tensor,
-    floats,
     points_at,
-    rows_of,
-    slabs,
     world_points,
 )
 from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
@@ -100,10 +95,10 @@ def see_body(
             np.clip(SPACING_MM * (litres / LARGE_LITRES) ** (1 / 3), FINEST_MM, SPACING_MM)
         )
     grid, blur_mm, device = coarsened(image.grid, spacing_mm), spacing_mm / 2, mask.values.device
-    hu = _shrunk(image, grid, blur_mm, tones.as_hu, device)
+    hu = tones.as_hu(shrunk(image, blur_mm, grid, device, (tones.low, tones.high)))
     if missing:
         # Padding was taken for air, and its share of each voxel is taken out again.
-        absent = _shrunk(missing, grid, blur_mm, lambda flags: flags, device)
+        absent = shrunk(missing, blur_mm, grid, device)
         hu = filled_in((hu - AIR_HU) / (1 - absent).clamp(min=0.1) + AIR_HU, absent < 0.5, grid)
     if (finer := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         hu, grid = upsample(hu, grid, finer), finer
@@ -125,21 +120,3 @@ def subdivided_to(grid: Grid, spacing_mm: float) -> Grid:
     if (parts := np.ceil(grid.spacing / spacing_mm)).max() == 1:
         return grid
     return grid.subgrid((0, 0, 0), 1 / parts, (np.array(grid.shape) - 1) * parts + 1)
-
-
-def _shrunk(
-    volume: Volume,
-    grid: Grid,
-    blur_mm: float,
-    convert: Callable[[Tensor], Tensor],
-    device: torch.device,
-) -> Tensor:
-    """Blurred onto `grid`. Slices go first, a few at a time, so the whole is never copied."""
-    source = volume.grid
-    steps = grid.spacing / source.spacing
-    flat = source.subgrid((0, 0, 0), (1, *steps[1:]), (source.shape[0], *grid.shape[1:]))
-    parts = []
-    for rows in slabs(source, device):
-        values = convert(floats(volume.array[rows], device))
-        parts.append(blur(values, rows_of(source, rows), blur_mm * IN_PLANE, rows_of(flat, rows)))
-    return blur(torch.cat(parts), flat, blur_mm * (1 - IN_PLANE), grid)

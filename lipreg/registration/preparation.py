@@ -7,8 +7,8 @@ from lipreg.anatomy.airways import with_airways
 from lipreg.anatomy.hounsfield import GAS_HU
 from lipreg.anatomy.reading import Reading
 from lipreg.errors import InputError
-from lipreg.fields.filters import blur, coarsened, filled_in, upsample
-from lipreg.fields.sampling import Sampler, floats
+from lipreg.fields.filters import blur, coarsened, filled_in, shrunk, upsample
+from lipreg.fields.sampling import Sampler
 from lipreg.geometry import AXIAL, Grid, Volume, bounding_box
 from lipreg.registration.body import MAX_SPACING_MM, see_body, subdivided_to
 from lipreg.registration.scan import FINEST_BLUR_MM, FINEST_SPACING_MM, WINDOWS_HU, Scan
@@ -60,12 +60,11 @@ def prepare(
     if offset is not None and window == "lungs":
         sample = values.array[::2, ::3, ::3][inside[::2, ::3, ::3]]
         is_lungs = bool(2 * np.count_nonzero(sample < GAS_HU + offset) > sample.size)
-    windowed, soft = (floats(array, device) for array in (values.array, inside))
-    windowed.clamp_(low, high).sub_(low).div_(high - low)
     grid = coarsened(values.grid, FINEST_SPACING_MM)
-    windowed, soft = (blur(part, values.grid, FINEST_BLUR_MM, grid) for part in (windowed, soft))
+    windowed = shrunk(values, FINEST_BLUR_MM, grid, device, (low, high)).sub_(low).div_(high - low)
+    soft = shrunk(fitted.crop(box), FINEST_BLUR_MM, grid, device)
     if absent and absent.array[box].any():
-        share = blur(floats(~absent.array[box], device), values.grid, FINEST_BLUR_MM, grid)
+        share = 1 - shrunk(absent.crop(box), FINEST_BLUR_MM, grid, device)
         windowed = filled_in(windowed / share.clamp(min=0.1), share > 0.5, grid)
     if (fine := subdivided_to(grid, MAX_SPACING_MM)) is not grid:
         windowed, soft, grid = upsample(windowed, grid, fine), blur(soft, grid, 0.0, fine), fine

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.budget.tissues import LESION
 from lipreg.fields.deformation import Deformation, lattice_grid
 from lipreg.fields.filters import resize
 from lipreg.fields.sampling import Sampler, chunk_size, world_points
@@ -70,6 +71,12 @@ class Problem:
     @property
     def is_shaded(self) -> bool:
         return self.fixed.is_shaded or self.moving.is_shaded
+
+    @property
+    def holds_lesions(self) -> bool:
+        """Whether they are to be found, and have a budget of their own."""
+        has_lungs = self.fixed.is_lungs and self.moving.is_lungs
+        return bool(has_lungs and self.tissues and LESION in self.tissues.tight)
 
     @property
     def bodies(self) -> tuple[Body, Body]:

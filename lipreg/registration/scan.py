@@ -70,11 +70,14 @@ class Scan:
 
     def sees(self, points: Tensor) -> Tensor:
         """Whether the scan has data at each of (N, 3) points."""
-        matrix, shape, missing = self._view
-        voxels = torch.addmm(matrix[3], points, matrix[:3]).add_(0.5).floor_()
-        seen = ((voxels >= 0) & (voxels < shape)).all(1)
+        matrix, last, missing = self._view
+        voxels = (matrix[:, :3] @ points.T).add_(matrix[:, 3:]).floor_()
+        held = voxels.nan_to_num().clamp_(min=0).clamp_(max=last)
+        seen = voxels.sub_(held).abs_().sum(0) == 0
         if missing is not None:
-            seen &= ~missing[(voxels * seen[:, None]).long().unbind(1)]
+            a, b, c = held.long()
+            _, rows, columns = self.voxels.shape
+            seen &= ~missing.index_select(0, c.add_(b.add_(a, alpha=rows), alpha=columns))
         return seen
 
     def seen_body(self) -> Volume:
@@ -151,10 +154,10 @@ class Scan:
 
     @cached_property
     def _view(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The matrix from LPS mm to the source's voxels, its shape, and its missing voxels."""
+        """The matrix from LPS mm to the source's voxels, the last one, and the missing ones."""
         grid, device = self.voxels, self.image.device
         return (
-            as_tensor(np.linalg.inv(grid.affine)[:3].T, device),
-            as_tensor(np.array(grid.shape), device),
-            None if self.missing is None else as_tensor(self.missing, device, bool),
+            as_tensor(np.linalg.inv(grid.affine)[:3] + np.eye(4)[3] / 2, device),
+            as_tensor(np.array(grid.shape)[:, None] - 1, device),
+            None if self.missing is None else as_tensor(self.missing, device, bool).view(-1),
         )

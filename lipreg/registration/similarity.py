@@ -22,7 +22,7 @@ NO_OVERLAP_HU = 1000.0  # tissue against air
 
 def point_costs(residuals: Tensor) -> Tensor:
     """√(r² + 1): quadratic for noise, and linear for what has no counterpart."""
-    return torch.hypot(residuals, residuals.new_ones(()))
+    return torch.addcmul(residuals.new_ones(()), residuals, residuals).sqrt()
 
 
 def mismatch(residuals: Tensor) -> Tensor:

@@ -1,11 +1,15 @@
 """The bending energy of a field on a grid, and the step that trades it against the images."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lipreg.fields.filters import separable, smoothers
+from lipreg.fields.jacobians import dot
+from lipreg.fields.sampling import as_tensor
 from lipreg.fields.solver import conjugate_gradients
 from lipreg.geometry import Grid
 
@@ -13,12 +17,14 @@ from lipreg.geometry import Grid
 KINK = 0.015
 MOST_YIELD = 10.0  # times softer; without a limit, a kink sharpens itself until it folds
 # Bending costs less outside the mask, so that one lung holds the other back less.
-OUTSIDE_RIGIDITY = 0.25
+OUTSIDE_RIGIDITY = 0.08
 SOLVER_STEPS = 12  # each system is only a linearisation, and not worth solving exactly
 # The blurs, in nodes, over which a kink is sensed and by which the mask is grown.
 KINK_REACH, MASK_REACH = 2.0, 1.0
 # The solver's guess at the stiffness that the images give a node, and the least that any gets.
 TYPICAL_STIFFNESS, DAMPING = 0.015, 3e-5
+# The higher modes are too stiff to move, and would cost most of the time.
+MODE_SHARE, FEWEST_MODES = 0.6, 16
 
 
 class Bending:
@@ -28,15 +34,13 @@ class Bending:
     """
 
     def __init__(self, grid: Grid, inside: Tensor) -> None:
-        rates, self._shapes = [], []
-        for size, spacing in zip(grid.shape, grid.spacing, strict=True):
-            # Not by NumPy, whose threads would spin on and slow torch's.
-            second = torch.eye(size, dtype=torch.float64).diff(2, 0) / spacing**2
-            energies, shapes = torch.linalg.eigh(second.T @ second)
-            rates.append(energies.clamp(min=0).sqrt().to(inside))
-            self._shapes.append(shapes.to(inside).contiguous())
+        beams = [_beam(size, inside.device) for size in grid.shape]
+        self._shapes = [shapes for shapes, _ in beams]
         self._transposed = [shapes.T.contiguous() for shapes in self._shapes]
-        self._laplacian = rates[0][:, None, None] + rates[1][:, None] + rates[2]
+        a, b, c = (rates / mm**2 for (_, rates), mm in zip(beams, grid.spacing, strict=True))
+        self._laplacian = a[:, None, None] + b[:, None] + c
+        # What turns modes into those of the field and of its curvature.
+        self._both = torch.stack([torch.ones_like(self._laplacian), self._laplacian])[:, None]
         self._neighbourhood = smoothers(grid, KINK_REACH, inside.device)
         grown = (2 * separable(inside, smoothers(grid, MASK_REACH, inside.device))).clamp(max=1)
         self._rigidity = OUTSIDE_RIGIDITY + (1 - OUTSIDE_RIGIDITY) * grown
@@ -49,20 +53,22 @@ class Bending:
         Σ gradient·d + d·hessian(d) / 2 + weight · rigidity · |Δ(field + d)|² / 2.
         """
         curvature = self._to_nodes(self._laplacian * self._to_modes(field))
-        squared = separable(curvature.square().sum(0, keepdim=True), self._neighbourhood)
+        squared = separable(dot(curvature, curvature)[None], self._neighbourhood)
         rigidity = weight * self._rigidity / (1 + squared / KINK**2).clamp(max=MOST_YIELD)
 
-        def forces(from_images: Tensor, curved: Tensor) -> Tensor:
-            moments = self._to_modes(curved.mul_(rigidity))
-            return self._to_modes(from_images).addcmul_(self._laplacian, moments)
+        def forces(loads: Tensor) -> Tensor:
+            """From three channels of the images' forces, and three of curvature."""
+            loads[3:].mul_(rigidity)
+            from_images, moments = self._to_modes(loads).chunk(2)
+            return from_images.addcmul_(self._laplacian, moments)
 
         def response(modes: Tensor) -> Tensor:
-            from_images = hessian(self._to_nodes(modes))
-            curved = self._to_nodes(self._laplacian * modes)
-            return forces(from_images, curved).add_(modes, alpha=DAMPING)
+            loads = self._to_nodes((self._both * modes).flatten(0, 1))
+            loads[:3] = hessian(loads[:3])
+            return forces(loads).add_(modes, alpha=DAMPING)
 
         compliance = 1 / (weight * self._laplacian**2 + TYPICAL_STIFFNESS)
-        residual = -forces(gradient, curvature)
+        residual = forces(torch.cat([gradient, curvature])).neg_()
         return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, SOLVER_STEPS))
 
     def _to_modes(self, values: Tensor) -> Tensor:
@@ -70,3 +76,12 @@ class Bending:
 
     def _to_nodes(self, modes: Tensor) -> Tensor:
         return separable(modes, self._shapes)
+
+
+@lru_cache(256)
+def _beam(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The lower modes of a beam with nodes 1 apart, as columns, and the curvature of each."""
+    second = np.diff(np.eye(size), 2, 0)
+    energies, shapes = np.linalg.eigh(second.T @ second)
+    kept = slice(max(round(MODE_SHARE * size), FEWEST_MODES))
+    return as_tensor(shapes[:, kept], device), as_tensor(energies[kept].clip(0) ** 0.5, device)

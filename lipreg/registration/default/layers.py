@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lipreg.cores import both, in_parallel
 from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.comparisons import Layer
@@ -42,18 +43,24 @@ class LayerLevels(NamedTuple):
 
 
 class Inside(NamedTuple):
-    """Fields of the rib cage's inside and of the lungs. A fit in masks has one field for both."""
+    """Fields of the rib cage's inside and of the lungs. A fit in masks has one field for both.
+
+    If a `wall` is seen round them, it has its own.
+    """
 
     organs: Field
     lungs: Field
-    anatomy: Anatomical | None
+    wall: tuple[Anatomical, Field] | None
 
 
 def fit_inside(
-    refiner: Refiner, start: Field, cage_levels: list[Level], lung_levels: list[Level]
+    refiner: Refiner, start: Field, levels: LayerLevels, lung_levels: list[Level]
 ) -> Inside:
-    problem, anatomy = refiner.problem, None
-    if problem.is_whole:
+    problem = refiner.problem
+
+    def in_cage() -> tuple[Field, Anatomical | None]:
+        if not problem.is_whole:
+            return start, None
         body = problem.bodies[0]
         # A lung that has filled still lies inside the ribs.
         lungs = (
@@ -61,22 +68,33 @@ def fit_inside(
         )
         anatomy = anatomical_wall(replace(body, lungs=lungs))
         cage = anatomy.cage if anatomy else body.with_skin
-        start = refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, cage_levels)
-    lesions = pair_lesions(problem, start)
-    changed = lesions.left_out() if lesions else None
-    return Inside(start, refiner.lungs(start, lung_levels, changed), anatomy)
+        return refiner.layer(Layer(problem, cage, CAGE_FLOOR), start, levels.cage), anatomy
+
+    def in_lungs() -> Field:
+        lesions = pair_lesions(problem, organs)
+        return refiner.lungs(organs, lung_levels, lesions.left_out() if lesions else None)
+
+    organs, anatomy = both(in_cage, partial(refiner.look_ahead, lung_levels))[0]
+    if not anatomy:
+        return Inside(organs, in_lungs(), None)
+    outer, along = Refiner(problem), partial(affine_part, problem.bodies[0], organs)
+    wall, lungs = both(
+        partial(fit_wall, outer, anatomy.cage, along, levels.wall_start, levels.wall), in_lungs
+    )
+    refiner.tissues = outer.tissues
+    refiner.losses += outer.losses
+    return Inside(organs, lungs, (anatomy, wall))
 
 
 def fit_layers(
     refiner: Refiner, inside: Inside, levels: LayerLevels, *, sliding: bool
 ) -> tuple[Volume, Wall | None]:
     """The field inside the rib cage, and the wall. With no wall, the field is the whole body's."""
-    problem, (organs, lungs, anatomy) = refiner.problem, inside
+    problem, lungs = refiner.problem, inside.lungs
     body, lattice = problem.bodies[0], problem.body_lattices()[0]
-    cage = anatomy.cage if anatomy else body.with_skin
     sparse = coarsened(body.grid, NODES_MM)
     near_lungs = (HANDOVER_GAIN * blur(body.lungs, body.grid, HANDOVER_MM, body.grid)).clamp_(max=1)
-    organs = _mixed(organs, lungs, near_lungs, body.grid, sparse)
+    organs = _mixed(inside.organs, lungs, near_lungs, body.grid, sparse)
 
     def finished(mask: Tensor) -> Field:
         field, rest = organs, mask * (1 - near_lungs)
@@ -85,12 +103,9 @@ def fit_layers(
             field = refiner.layer(layer, organs, levels.organs, held=body.lungs)
         return _mixed(field, lungs, near_lungs, body.grid, lattice)
 
-    if not anatomy:
-        return finished(cage).volume(), None
-    refiner.find_bone(cage)
-    wall = fit_wall(
-        refiner, cage, partial(affine_part, body, lungs), levels.wall_start, levels.wall
-    )
+    if not inside.wall:
+        return finished(body.with_skin).volume(), None
+    anatomy, wall = inside.wall
     depth = corrected_wall(problem, anatomy, organs, wall, BY_LUNGS)
     mm = resize_volume(depth, body.grid, problem.device)
     inner = finished(deeper_than(mm, CLEARANCE_MM))
@@ -107,12 +122,16 @@ def fit_wall(
 ) -> Field:
     """From the start that does best in the `first` levels. `along` moves with the organs."""
     problem = refiner.problem
+    refiner.find_bone(cage)
     wall = problem.bodies[0].with_skin * (1 - cage)
     layer, points = Layer(problem, wall, TISSUE_FLOOR), WallPoints(problem, wall)
-    tried = []
-    for start in points.starts(along(coarsened(layer.grid, first[0].spacing_mm))):
+
+    def tried_from(start: Field) -> tuple[Field, list[list[float]]]:
         trial = Refiner(problem)
-        tried.append((trial.layer(layer, start, first), trial.losses))
+        return trial.layer(layer, start, first), trial.losses
+
+    starts = points.starts(along(coarsened(layer.grid, first[0].spacing_mm)))
+    tried = in_parallel(tried_from, starts)
     field, losses = min(tried, key=lambda attempt: points.miss(attempt[0]))
     refiner.losses += losses
     return refiner.layer(layer, field, rest)

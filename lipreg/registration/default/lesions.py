@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.lesions import Balls, solid_shares
-from lipreg.budget.tissues import LESION
 from lipreg.fields.sampling import Sampler, as_tensor
 from lipreg.geometry import Grid
 from lipreg.registration.default.refinement import Field
@@ -49,7 +48,7 @@ class Lesions(NamedTuple):
 def pair_lesions(problem: Problem, field: Field) -> Lesions | None:
     """None if there are none, or if they have no budget of their own."""
     fixed, moving, tissues = problem.fixed, problem.moving, problem.tissues
-    if not (fixed.is_lungs and moving.is_lungs and tissues and LESION in tissues.tight):
+    if not (tissues and problem.holds_lesions):
         return None
     here, there, lookup = fixed.lesions, moving.lesions, Sampler(*field)
     origins = there.centres

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lipreg.cores import both, in_parallel
 from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.fields.sampling import world_points
 from lipreg.geometry import Volume
@@ -48,7 +49,9 @@ def fit_lungless(
 ) -> Fit:
     """Gas and filling differ from day to day and mislead some chains, so the images choose."""
     chains = fit_networks(problem, start, levels.networks, network, levels.chains)
-    tried = [Refiner(problem).lungs(field, levels.whole[:1]) for field in (start, *chains.fields)]
+    tried = in_parallel(
+        lambda field: Refiner(problem).lungs(field, levels.whole[:1]), (start, *chains.fields)
+    )
     refiner = Refiner(problem)
     whole = refiner.lungs(_fused(problem, tried), levels.whole)
     organs, wall = _in_layers(refiner, whole, levels, sliding)
@@ -83,24 +86,31 @@ def _in_layers(
     problem = refiner.problem
     body, lattice = problem.bodies[0], problem.body_lattices()[0]
     floor = SHADED_FLOOR if problem.is_shaded else TISSUE_FLOOR
+    outer = Refiner(problem)
 
-    def fitted(mask: Tensor, field: Field, some: list[Level]) -> Field:
-        return refiner.layer(Layer(problem, mask, floor), field, some) if mask.any() else field
+    def fitted(by: Refiner, mask: Tensor, field: Field, some: list[Level]) -> Field:
+        return by.layer(Layer(problem, mask, floor), field, some) if mask.any() else field
 
     (first_organs, first_wall), *rounds = levels.rounds
     # The wall is found by differences in HU, which a cone beam's shading spoils.
     if problem.is_shaded or not (anatomy := anatomical_wall(body)):
         refiner.find_bone(None)
-        return fitted(body.with_skin, whole, levels.alone).on(lattice).volume(), None
-    refiner.find_bone(anatomy.cage)
+        return fitted(refiner, body.with_skin, whole, levels.alone).on(lattice).volume(), None
     along = partial(Field.affine, problem.start.matrix, device=problem.device)
-    wall = fit_wall(refiner, anatomy.cage, along, levels.wall_start, first_wall)
-    organs = fitted(anatomy.cage, whole, first_organs)
+    wall, organs = both(
+        partial(fit_wall, outer, anatomy.cage, along, levels.wall_start, first_wall),
+        partial(fitted, refiner, anatomy.cage, whole, first_organs),
+    )
+    refiner.tissues = outer.tissues
     for organ_levels, wall_levels in rounds:
         depth = corrected_wall(problem, anatomy, organs, wall, BY_MOTION)
         mm = resize_volume(depth, body.grid, problem.device)
         anatomy = Anatomical(deeper_than(mm, 0), anatomy.bone)
-        organs = fitted(anatomy.cage, organs, organ_levels)
-        wall = fitted(body.with_skin * deeper_than(-mm, CLEARANCE_MM), wall, wall_levels)
-    inner, outer = without_seam(organs.on(lattice), wall.on(lattice), depth)
-    return inner.volume(), Wall(outer.volume(), depth, sliding)
+        beyond = body.with_skin * deeper_than(-mm, CLEARANCE_MM)
+        organs, wall = both(
+            partial(fitted, refiner, anatomy.cage, organs, organ_levels),
+            partial(fitted, outer, beyond, wall, wall_levels),
+        )
+    refiner.losses += outer.losses
+    organs, wall = without_seam(organs.on(lattice), wall.on(lattice), depth)
+    return organs.volume(), Wall(wall.volume(), depth, sliding)

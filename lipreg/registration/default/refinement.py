@@ -1,6 +1,7 @@
 """Gauss-Newton steps on a lattice: each sees the whole mask, where a network sees a batch."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.filters import resize
+from lipreg.fields.jacobians import dot
 from lipreg.fields.sampling import CORNERS, Sampler, as_tensor, chunk_size, world_points
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.bending import Bending
@@ -67,6 +70,8 @@ class Comparison(NamedTuple):
     found: Sampler
     coverage: Callable[[Tensor], Tensor]  # the share of the mask at (N, 3) points
     counted: Callable[[Tensor, Tensor], Tensor]  # the weight of points, and of where they go
+    # Each image's slope has its own noise, so a mix is the better guide. This much is `wanted`'s.
+    slope_share: float
     # If `found` was pulled through the field already: that field's inverse Jacobian at the nodes.
     unwarp: Tensor | None = None
 
@@ -86,60 +91,88 @@ def refine(
     cells = _Points(images.coverage, grid, level.point_mm3, field.device)
     nodes = world_points(grid, field.device).movedim(-1, 0)
     bending = Bending(grid, images.coverage(nodes.flatten(1).T).view(1, *grid.shape))
-    lookup, mapped = images.found, nodes + field
-    targets = []
-    for corners in cells.chunks:
+
+    def target_in(corners: Tensor, mapped: Tensor = nodes + field) -> _Target:
         points = cells.spread(nodes, corners)
         counted = images.counted(points, cells.spread(mapped, corners))
-        targets.append((counted, *_with_slopes(images.wanted, points)))
-    weights = torch.cat([counted for counted, _, _ in targets])
+        return _Target(corners, counted, *images.wanted.with_slopes(points))
+
+    targets = in_parallel(target_in, cells.chunks)
+    weights = torch.cat([target.counted for target in targets])
     count = weights.sum().clamp(min=1e-6)
     # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
     rigidity = RIGIDITY * level.rigidity * count / weights.count_nonzero().clamp(min=1)
 
-    losses = []
+    losses: list[Tensor] = []
     for _ in range(level.steps):
         change = field - start.vectors
-        mapped = nodes + (field if unwarp is None else (unwarp * change).sum(1))
-        sums = field.new_zeros(12, field[0].numel())
-        loss = squares = field.new_zeros(())
-        for corners, (counted, wanted, fixed_slopes) in zip(cells.chunks, targets, strict=True):
-            found, moving_slopes = _with_slopes(lookup, cells.spread(mapped, corners))
-            # Each image's slope carries its own noise, so their mean is the better guide.
-            slopes = moving_slopes.lerp_(fixed_slopes, 0.5)
-            residuals = found - wanted
-            costs = point_costs(residuals)
-            weighted = slopes * (counted / costs)
-            cells.collect(sums, torch.cat([residuals[None], slopes])[:, None] * weighted, corners)
-            loss, squares = loss + costs @ counted, squares + residuals.square() @ counted
-        system = sums.view(4, 3, *grid.shape)
-        if unwarp is not None:
-            system = (system[:, :, None] * unwarp).sum(1)
-            system[1:] = (unwarp[:, :, None] * system[1:, None]).sum(0)
-        gradient, hessian = system[0], system[1:]
+        mapped = nodes + (field if unwarp is None else dot(unwarp.unbind(1), change))
+        # The images' Hessian changes little within a level, so the first step's serves all.
+        compare = partial(_compared, cells, images, mapped, with_hessian=not losses)
+        shares, totals = zip(*in_parallel(compare, targets), strict=True)
+        system, (loss, squares) = cells.collect(shares), torch.stack(totals).sum(0) / count
+        gradient = system[:3] if unwarp is None else dot(unwarp, system[:3])
+        if not losses:
+            hessian = _hessian(system[3:], unwarp, anchor)
         if anchor is not None:
             gradient.addcmul_(anchor, change)
-            hessian.diagonal().add_(anchor[..., None])
         taut = restraint.taut(field) if restraint else []
         for springs in taut:
             gradient += springs.force()
         # The worse the images agree, the less they are trusted.
-        weight = rigidity * (squares / count + LEAST_VARIANCE)
+        weight = rigidity * (squares + LEAST_VARIANCE)
         field = field + bending.step(field, gradient, partial(_response, hessian, taut), weight)
-        losses.append(loss / count)
+        losses.append(loss)
     return Field(field, grid), torch.stack(losses).tolist()
+
+
+class _Target(NamedTuple):
+    """The fixed image at the points of some cells."""
+
+    corners: Tensor
+    counted: Tensor
+    values: Tensor
+    slopes: Tensor
+
+
+def _compared(
+    cells: "_Points", images: Comparison, mapped: Tensor, target: _Target, *, with_hessian: bool
+) -> tuple[Tensor, Tensor]:
+    """The corners' shares of the gradient and the Hessian, and the sums of costs and squares."""
+    values, slopes = images.found.with_slopes(cells.spread(mapped, target.corners))
+    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, images.slope_share)
+    costs = point_costs(residuals)
+    weighted = slopes * (target.counted / costs)
+    terms = [weighted * residuals]
+    if with_hessian:
+        terms += [weighted[axis:] * slopes[axis] for axis in range(3)]
+    totals = torch.stack([costs, residuals.square_()]) @ target.counted
+    return torch.cat([cells.shared(term) for term in terms]), totals
+
+
+def _hessian(entries: Tensor, unwarp: Tensor | None, anchor: Tensor | None) -> Tensor:
+    """(3, 3, *shape), from the six entries on and above the diagonal."""
+    hessian = torch.stack([entries[n] for n in (0, 1, 2, 1, 3, 4, 2, 4, 5)]).unflatten(0, (3, 3))
+    if unwarp is not None:
+        hessian = dot(unwarp[:, :, None], dot(hessian[:, :, None], unwarp))
+    if anchor is not None:
+        hessian.diagonal().add_(anchor[..., None])
+    return hessian
 
 
 def _response(hessian: Tensor, taut: list[Taut], change: Tensor) -> Tensor:
     """The force with which the images and the springs resist a change of the field."""
-    force = (hessian * change).sum(1)
+    force = dot(hessian, change)
     for springs in taut:
         force += springs.response(change)
     return force
 
 
 class _Points:
-    """The cells of a grid that reach into a mask, with the same points in each."""
+    """The cells of a grid that reach into a mask, with the same points in each.
+
+    They come in `chunks` of (8, N) corners.
+    """
 
     def __init__(
         self, mask: Callable[[Tensor], Tensor], grid: Grid, point_mm3: float, device: torch.device
@@ -148,29 +181,35 @@ class _Points:
         coverage = mask(centres.view(-1, 3)).view(centres.shape[:3])
         inside = coverage >= LEAST_COVERAGE * coverage.max()
         strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
-        firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1, keepdim=True)
-        corners = firsts + as_tensor(CORNERS @ strides, device, np.int64)
+        firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1)
+        self._shape = grid.shape
+        self._corners = as_tensor(CORNERS @ strides, device, np.int64)[:, None] + firsts
         # No two points share a coordinate: rows of them would favour shifts by whole voxels.
         count = max(round(grid.voxel_volume / point_mm3), 8)
         places = (np.arange(count)[:, None] + 0.5) * (1 / count, *SPREAD) % 1
-        self.weights = as_tensor(np.where(CORNERS[:, None], places, 1 - places).prod(2), device)
-        self.chunks = corners.split(max(8 * chunk_size(device) // count, 1))
+        weights = np.where(CORNERS[:, None], places, 1 - places).prod(2)
+        self._to_points = as_tensor(weights.T, device)
+        self._to_corners = as_tensor(weights / count, device)
+        parts = math.ceil(len(firsts) * count / (8 * chunk_size(device)))
+        self.chunks = [part.contiguous() for part in self._corners.chunk(max(parts, 1), 1)]
 
     def spread(self, values: Tensor, corners: Tensor) -> Tensor:
         """(3, *shape) values at the nodes, as (N, 3) values at the points of some cells."""
-        return (values.flatten(1)[:, corners] @ self.weights).flatten(1).T
+        gathered = values.flatten(1).gather(1, corners.view(1, -1).expand(3, -1))
+        return _each(self._to_points, gathered.view(3, 8, -1)).flatten(1).T
 
-    def collect(self, sums: Tensor, values: Tensor, corners: Tensor) -> None:
-        """Share (..., N) values at the points among the (channels, nodes) `sums`."""
-        count = self.weights.shape[1]
-        shares = (self.weights / count @ values.view(-1, count).T).view(8, len(sums), -1)
+    def shared(self, values: Tensor) -> Tensor:
+        """(channels, N) values at the points of some cells, shared among their 8 corners."""
+        return _each(self._to_corners, values.unflatten(1, (len(self._to_points), -1)))
+
+    def collect(self, shares: Sequence[Tensor]) -> Tensor:
+        """The (channels, *shape) sums of what was `shared` in every chunk."""
+        sums = shares[0].new_zeros(len(shares[0]), math.prod(self._shape))
         # One corner at a time, no index repeats, and so a GPU adds in a fixed order.
-        for share, corner in zip(shares, corners.T, strict=True):
+        for share, corner in zip(torch.cat(list(shares), 2).unbind(1), self._corners, strict=True):
             sums.index_add_(1, corner, share)
+        return sums.unflatten(1, self._shape)
 
 
-def _with_slopes(sampler: Sampler, points: Tensor) -> tuple[Tensor, Tensor]:
-    """(N,) values at (N, 3) points, and their (3, N) gradients."""
-    points = points.detach().requires_grad_()
-    values = sampler(points)[:, 0]
-    return values.detach(), torch.autograd.grad(values.sum(), points)[0].T.contiguous()
+def _each(matrix: Tensor, stack: Tensor) -> Tensor:
+    return torch.bmm(matrix.expand(len(stack), -1, -1), stack)

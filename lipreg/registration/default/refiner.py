@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.filters import blur, coarsened, resize
 from lipreg.fields.rigid import nearest_turn
 from lipreg.fields.sampling import Sampler
@@ -10,6 +11,7 @@ from lipreg.registration.default.comparisons import Layer, in_lungs
 from lipreg.registration.default.refinement import Comparison, Field, Level, refine
 from lipreg.registration.default.restraint import Restraint
 from lipreg.registration.problem import Problem
+from lipreg.registration.scan import Scan
 from lipreg.registration.tissues import with_bone
 
 # A blur of less than this share of a voxel shows the voxels, and not the anatomy.
@@ -27,6 +29,15 @@ class Refiner:
         body = self.problem.bodies[0]
         if self.tissues and body.tones.is_ct and not self.problem.fixed.is_shaded:
             self.tissues = with_bone(self.tissues, body, cage)
+
+    def look_ahead(self, levels: list[Level]) -> None:
+        """Have each scan find what `lungs` will need of it, which it keeps."""
+
+        def look_at(scan: Scan) -> object:
+            features = [scan.features(self._for_voxels(level).blur_mm) for level in levels]
+            return features, self.problem.holds_lesions and scan.lesions
+
+        in_parallel(look_at, (self.problem.fixed, self.problem.moving))
 
     def lungs(self, field: Field, levels: list[Level], changed: Sampler | None = None) -> Field:
         """`changed` is a soft mask of what is not to be compared."""

@@ -42,11 +42,12 @@ def fit_stages(
     stages = stages[-1:] if problem.neighbour else stages
     chains = fit_networks(problem, _start(problem, lattice), stages, network)
     refiner = Refiner(problem)
-    inside = fit_inside(refiner, chains.fields[0], layers.cage, levels)
-    refiner, inside = without_unmatched(refiner, inside, layers.cage, levels)
-    organs, wall = inside.lungs.on(lattice).volume(), None
+    inside = fit_inside(refiner, chains.fields[0], layers, levels)
+    refiner, inside = without_unmatched(refiner, inside, layers, levels)
     if problem.is_whole:
         organs, wall = fit_layers(refiner, inside, layers, sliding=sliding)
+    else:
+        organs, wall = inside.lungs.on(lattice).volume(), None
     tissues, changed = refiner.tissues, None
     if tissues and (lesions := pair_lesions(problem, inside.lungs)):
         tissues, changed = tissues.marked(LESION, lesions.all_cells()), lesions.changed_cells()

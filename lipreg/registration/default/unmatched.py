@@ -12,7 +12,7 @@ import torch
 from lipreg.anatomy.morphology import dilate, erode
 from lipreg.fields.filters import filled_in
 from lipreg.fields.sampling import Sampler, as_tensor, points_at
-from lipreg.registration.default.layers import Inside, fit_inside
+from lipreg.registration.default.layers import Inside, LayerLevels, fit_inside
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
 from lipreg.registration.lung_pair import THIN_MM, FixedLungs, LungPair
@@ -33,7 +33,7 @@ NO_WORSE = 0.02  # a second fit is kept unless its vessels correlate less by thi
 
 
 def without_unmatched(
-    refiner: Refiner, first: Inside, cage_levels: list[Level], lung_levels: list[Level]
+    refiner: Refiner, first: Inside, levels: LayerLevels, lung_levels: list[Level]
 ) -> tuple[Refiner, Inside]:
     """The `first` fit, or a second one whose problem knows what has no counterpart."""
     problem = refiner.problem
@@ -65,7 +65,7 @@ def without_unmatched(
     if lungs.ml(alone := pair(field).alone) < LEAST_ML:
         return refiner, first
     again = leaving_out(alone, MARGIN_MM)
-    second = fit_inside(again, field, cage_levels, lung_levels)
+    second = fit_inside(again, field, levels, lung_levels)
     after = pair(second.lungs)
     clear = after.shared > dilate(alone, lungs.steps(LETTING_GO_MM))
     if not after.agreement(clear) > before.agreement(clear) - NO_WORSE:
