@@ -82,27 +82,35 @@ def _seeds(image: Tensor, mask: Tensor, grid: Grid) -> Iterator[Balls]:
         voxels = ((image > LEAST_SEED) & (mask > NEAR_LUNG))[1:-1, 1:-1, 1:-1].nonzero() + 1
         # Differences over a voxel blur the image a little more.
         scale = sigma**2 + grid.voxel_volume ** (2 / 3) / 3
-        curvatures = -scale * squeeze(_negative_hessian(image, grid, voxels))
+        voxels, hessian = _bulges(image, grid, voxels, LEAST_CURVATURE / scale)
+        curvatures = -scale * squeeze(hessian)
         kept = curvatures > LEAST_CURVATURE
         radii = torch.full_like(curvatures[kept], RADIUS_PER_BLUR * sigma)
         yield Balls(points_at(grid, voxels[kept]), radii, curvatures[kept])
 
 
-def _negative_hessian(image: Tensor, grid: Grid, voxels: Tensor) -> Tensor:
-    """(3, 3, N) along the grid's axes, at (N, 3) voxels off its border."""
+def _bulges(image: Tensor, grid: Grid, voxels: Tensor, least: float) -> tuple[Tensor, Tensor]:
+    """Those of (N, 3) inner voxels that curve down by `least` along each of the grid's axes.
+
+    With each comes minus its Hessian, as (3, 3, N).
+    """
     values, strides, mm = image.flatten(), image.stride(), grid.spacing.tolist()
+
+    def bulge(at: Tensor, step: int) -> Tensor:
+        before, here, after = (values.index_select(0, at + n * step) for n in (-1, 0, 1))
+        return 2 * here - before - after
+
     at = (voxels * voxels.new_tensor(strides)).sum(1)
-    twice, hessian = 2 * values[at], values.new_empty(3, 3, len(at))
-
-    def bulge(step: int) -> Tensor:
-        return twice - values[at + step] - values[at - step]
-
+    for stride, length in zip(strides, mm, strict=True):
+        (kept,) = (bulge(at, stride) > least * length**2).nonzero(as_tuple=True)
+        at, voxels = at[kept], voxels[kept]
+    hessian = values.new_empty(3, 3, len(at))
     for i in range(3):
-        hessian[i, i] = bulge(strides[i]) / mm[i] ** 2
+        hessian[i, i] = bulge(at, strides[i]) / mm[i] ** 2
         for j in range(i):
-            mixed = bulge(strides[i] + strides[j]) - bulge(strides[i] - strides[j])
+            mixed = bulge(at, strides[i] + strides[j]) - bulge(at, strides[i] - strides[j])
             hessian[i, j] = hessian[j, i] = mixed / (4 * mm[i] * mm[j])
-    return hessian
+    return voxels, hessian
 
 
 def _cast(image: Sampler, balls: Balls, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from lipreg.cores import in_parallel
 from lipreg.fields.jacobians import Gradients, cross, dot, jacobian_columns
-from lipreg.fields.sampling import CORNERS, CPU, as_tensor, chunk_size, slabs
+from lipreg.fields.sampling import CORNERS, CPU, as_tensor, chunk_size, empty, slabs
 from lipreg.geometry import Grid, Volume
 
 # Takes the gradients at the corners of N cells, each entry (2, 2, 2, N) or broadcast to it.
@@ -46,19 +46,23 @@ class Cells:
 
     def ceilings(self) -> Tensor:
         """A cheap Frobenius bound on ‖G‖₂ in each cell, and -1 for those that are left out."""
-        nodes, rows = self.nodes.view(3, *self.grid.shape), self.grid.shape[0] - 1
-        inner = nodes.new_empty([size - 1 for size in self.grid.shape])
-        for part in slabs(self.grid.crop((slice(rows), slice(None), slice(None))), nodes.device):
-            total = inner[part].zero_()
+        nodes, ceilings = self.nodes.view(3, *self.grid.shape), empty(self.shape, self.nodes.device)
+
+        def fill(rows: slice) -> None:
+            total = ceilings[1:-1, 1:-1, 1:-1][rows].zero_()
             for axis, spacing in enumerate(self.grid.spacing):
-                change = nodes[:, part.start : part.stop + 1].diff(dim=axis + 1)
+                change = nodes[:, rows.start : rows.stop + 1].diff(dim=axis + 1)
                 edges = dot(change, change)
                 for other in {0, 1, 2} - {axis}:
                     size = edges.shape[other] - 1
                     edges = edges.narrow(other, 0, size).maximum(edges.narrow(other, 1, size))
                 total.add_(edges, alpha=(_CEILING_SLACK / spacing) ** 2)
+            total.sqrt_()
+
+        in_parallel(fill, slabs(self.grid.cell_centres(), nodes.device))
         # A cell beyond the lattice has only edges that its inner neighbour has too.
-        ceilings = pad(inner.sqrt_()[None], (1,) * 6, "replicate")[0]
+        for layers in (ceilings.movedim(axis, 0) for axis in range(3)):
+            layers[0], layers[-1] = layers[1], layers[-2]
         for axis, (low, high) in enumerate(zip(self._low, self._high, strict=True)):
             layers = ceilings.movedim(axis, 0)
             layers[: int(low)] = layers[int(high) + 1 :] = -1
@@ -99,13 +103,12 @@ class Cells:
         self, cells: Tensor, measure: Measure, dtype: torch.dtype = torch.float64
     ) -> Tensor:
         """The highest of the values that `measure` gives for each of `cells`."""
-        values = [
-            measure(self.gradients(self.vectors(self.corners(chunk)).to(dtype)))
-            .flatten(0, -2)
-            .amax(0)
-            for chunk in cells.split(chunk_size(cells.device))
-        ]
-        return torch.cat(values)
+
+        def of(chunk: Tensor) -> Tensor:
+            gradients = self.gradients(self.vectors(self.corners(chunk)).to(dtype))
+            return measure(gradients).flatten(0, -2).amax(0)
+
+        return torch.cat(in_parallel(of, cells.split(chunk_size(cells.device))))
 
 
 def determinant_coefficients(gradients: Gradients) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lipreg.cores import in_parallel
 from lipreg.fields.cells import Cells
 from lipreg.fields.certificate import least_determinants, shortfall
 from lipreg.fields.jacobians import excess_strain, nearest_turn_less_identity, own_strain, strain
@@ -136,8 +137,7 @@ def _mend(
         if not len(faulty) or (visits := visits + len(faulty)) > MAX_VISITS:
             break
         corners = cells.corners(faulty)
-        parts = zip(faulty.split(size), corners.split(size, 1), strict=True)
-        moves = torch.cat([moves_of(*part) for part in parts], 2)
+        moves = torch.cat(in_parallel(moves_of, faulty.split(size), corners.split(size, 1)), 2)
         nodes, places, counts = corners.unique(return_inverse=True, return_counts=True)
         step = moves.new_zeros(3, len(nodes)).index_add_(1, places.flatten(), moves.flatten(1))
         step /= counts.sqrt()

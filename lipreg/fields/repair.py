@@ -74,7 +74,7 @@ def hold(
         mended = field
         for _ in range(MENDINGS):
             mended = _relieved(mended, limits[strain]) or mended
-            cells = Cells(Volume(mended.array.copy(), field.grid))
+            cells = Cells(Volume(np.copy(mended.array), field.grid))
             if len(unfold(cells, unproven(cells, cells.ceilings(), rounding), LEAST_DET, rounding)):
                 break
             if peak(cells, cells.ceilings(), strain) <= limits[strain]:
@@ -91,7 +91,7 @@ def reconciled(
     Where mending cannot do that, it goes back to the `sound` field, over ever wider regions.
     """
     grid, most = shaped.grid, budget - rounding
-    cells = Cells(Volume(shaped.array.copy(), grid))
+    cells = Cells(Volume(np.copy(shaped.array), grid))
     limits = stiff.limits(cells, RELIEVED_LOAD * most)
     free = torch.ones(cells.nodes.shape[1]).index_fill_(0, torch.from_numpy(stiff.nodes(grid)), 0)
     for _ in range(MENDINGS):
@@ -121,7 +121,7 @@ def reconciled(
 
 def _relieved(field: Volume, budget: float) -> Volume | None:
     """None if no cell is over the budget."""
-    cells = Cells(Volume(field.array.copy(), field.grid), within=field.grid)
+    cells = Cells(Volume(np.copy(field.array), field.grid), within=field.grid)
     if peak(cells, ceilings := cells.ceilings(), strain, budget) <= budget:
         return None
     limits = Limits.of(cells, RELIEVED_LOAD * budget)
@@ -138,7 +138,7 @@ def _contracted(field: Volume, weights: np.ndarray, limits: dict[Measure, float]
     def load(gradients: Gradients) -> Tensor:
         return torch.stack([measure(gradients) / most for measure, most in limits.items()]).amax(0)
 
-    cells = Cells(Volume(field.array.copy(), field.grid), within=field.grid)
+    cells = Cells(Volume(np.copy(field.array), field.grid), within=field.grid)
     inertia = as_tensor(weights).flatten()
     (active,) = (cells.ceilings() > min(limits.values())).nonzero(as_tuple=True)
     visits = 0

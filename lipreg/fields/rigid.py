@@ -5,7 +5,7 @@ from scipy.spatial.transform import Rotation
 
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.sampling import as_tensor, world_points
-from lipreg.geometry import Volume, mapped
+from lipreg.geometry import Grid, Volume, mapped
 
 
 def overall_turn(field: Volume, points: np.ndarray) -> np.ndarray:
@@ -46,6 +46,9 @@ def degrees_of(turn: np.ndarray) -> float:
 
 def turned(field: Volume, turn: np.ndarray) -> Volume:
     """The motion of `field`, followed by a rotation about the middle of its grid."""
-    offsets = world_points(field.grid) - as_tensor(field.grid.corners().mean(0))
-    vectors = as_tensor(field.array) @ as_tensor(turn.T) + offsets @ as_tensor(turn.T - np.eye(3))
-    return Volume(vectors.numpy(), field.grid)
+    grid, linear = field.grid, np.eye(4)
+    linear[:3, :3] = turn - np.eye(3)
+    linear[:3, 3] = -linear[:3, :3] @ grid.corners().mean(0)
+    spins = world_points(Grid(grid.shape, linear @ grid.affine)).movedim(-1, 0)
+    spins.view(3, -1).addmm_(as_tensor(turn), as_tensor(np.moveaxis(field.array, -1, 0)).flatten(1))
+    return Volume(spins.movedim(0, -1).numpy(), grid)

@@ -7,6 +7,7 @@ import torch
 from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
+from lipreg.cores import both
 from lipreg.fields.cells import Cells
 from lipreg.fields.certificate import (
     PLAINLY_UNFOLDED,
@@ -73,10 +74,16 @@ def join(
 
     # Far from the wall each field is taken as it is, which a saved transform stores briefly.
     side = share.numpy()[fine.box_of(inner.grid)] > 0.5
-    either = np.where(side, *(np.moveaxis(field.array, -1, 0) for field in (inner, outer)))
-    cells = Cells(Volume(np.moveaxis(halved_cells(either, fine.shape), 0, -1), fine))
-    blended = share != as_tensor(halved_cells(side[None].astype(np.float32), fine.shape)[0])
-    blended |= (share > 0) & (share < 1)
+
+    def unblended() -> Cells:
+        either = np.where(side, *(np.moveaxis(field.array, -1, 0) for field in (inner, outer)))
+        return Cells(Volume(np.moveaxis(halved_cells(either, fine.shape), 0, -1), fine))
+
+    def near_wall() -> Tensor:
+        shares, sides = share.numpy(), halved_cells(side[None].astype(np.float32), fine.shape)[0]
+        return as_tensor((shares != sides) | ((shares > 0) & (shares < 1)), dtype=bool)
+
+    cells, blended = both(unblended, near_wall)
     lookups, slips = (Lookup(inner), Lookup(outer)), torch.zeros(share.numel())
 
     def blend(where: Tensor) -> tuple[Tensor, Tensor]:

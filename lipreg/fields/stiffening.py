@@ -92,7 +92,7 @@ def stiffened(field: Volume, stiff: Stiff, budget: float) -> Volume:
     """
     if not np.isfinite(field.array).all():
         return field
-    cells = Cells(Volume(np.copy(field.array, "K"), field.grid), within=field.grid)
+    cells = Cells(Volume(np.copy(field.array), field.grid), within=field.grid)
     is_solid = (stiff.budgets <= NEARLY_RIGID) & ~stiff.is_bone
     solid, rest, forced = stiff.only(is_solid), stiff.only(~is_solid), stiff.only(~stiff.is_bone)
     slope = min(STEEPEST_FADE, FADE_LOAD * budget)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lipreg.cores import in_parallel
 from lipreg.fields.certificate import Exempt, prove, rounding_strain
 from lipreg.fields.filters import resize, resize_volume
 from lipreg.fields.repair import ROUNDINGS, hold, reconciled
@@ -65,8 +66,11 @@ def _held_body(problem: Problem, fit: Fit, posing: float) -> Held:
     shared = layered(tissues, fit.changed, wall.depth, grid)
     stiff = shared.shares(stiff_cells(shared.tissues, wall.field), grid)
     masks = {INSIDE: organs, OUTSIDE: inside > organs}
-    inner, first = limits.held(fit.lattice, masks[INSIDE], stiff[INSIDE])
-    outer, second = limits.held(wall.field, masks[OUTSIDE], stiff[OUTSIDE])
+    (inner, first), (outer, second) = in_parallel(
+        lambda side, field: limits.held(field, masks[side], stiff[side]),
+        (INSIDE, OUTSIDE),
+        (fit.lattice, wall.field),
+    )
     fields = {INSIDE: inner, OUTSIDE: outer}
     for side in (INSIDE, OUTSIDE):
         other = fields[-side]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipreg.budget.tissues import LESION
+from lipreg.cores import in_parallel
 from lipreg.fields.deformation import Deformation, lattice_grid
 from lipreg.fields.filters import resize
 from lipreg.fields.sampling import Sampler, chunk_size, world_points
@@ -71,12 +71,6 @@ class Problem:
     @property
     def is_shaded(self) -> bool:
         return self.fixed.is_shaded or self.moving.is_shaded
-
-    @property
-    def holds_lesions(self) -> bool:
-        """Whether they are to be found, and have a budget of their own."""
-        has_lungs = self.fixed.is_lungs and self.moving.is_lungs
-        return bool(has_lungs and self.tissues and LESION in self.tissues.tight)
 
     @property
     def bodies(self) -> tuple[Body, Body]:
@@ -176,4 +170,4 @@ class Fit:
 def in_chunks(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
     """`function` of many points, few enough at a time for the activations to stay in cache."""
     chunks = points.split(chunk_size(points.device), -2)
-    return torch.cat([function(chunk) for chunk in chunks], -2)
+    return torch.cat(in_parallel(function, chunks), -2)

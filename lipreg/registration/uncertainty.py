@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.filters import blur, coarsened, local_contrast
 from lipreg.fields.jacobians import cross, determinant, dot, gradients_on
@@ -62,8 +63,8 @@ def read_signs(problem: Problem, deformation: Deformation) -> tuple[Signs, Grid]
     points = world_points(grid, problem.device).view(-1, 3)
     vectors = deformation.on(grid, problem.device)
     compared = problem.compared(points, points + vectors.flatten(1).T).view(grid.shape).float()
-    a, b = (
-        local_contrast(image, torch.ones_like(image), fine, REACH_MM, FLOOR) for image in images
+    a, b = in_parallel(
+        lambda image: local_contrast(image, torch.ones_like(image), fine, REACH_MM, FLOOR), images
     )
     apart, both = (spread(near(v) * compared, WINDOW_MM) for v in ((a - b) ** 2, a * a + b * b))
 

@@ -18,7 +18,6 @@ KINK = 0.015
 MOST_YIELD = 10.0  # times softer; without a limit, a kink sharpens itself until it folds
 # Bending costs less outside the mask, so that one lung holds the other back less.
 OUTSIDE_RIGIDITY = 0.08
-SOLVER_STEPS = 12  # each system is only a linearisation, and not worth solving exactly
 # The blurs, in nodes, over which a kink is sensed and by which the mask is grown.
 KINK_REACH, MASK_REACH = 2.0, 1.0
 # The solver's guess at the stiffness that the images give a node, and the least that any gets.
@@ -46,9 +45,14 @@ class Bending:
         self._rigidity = OUTSIDE_RIGIDITY + (1 - OUTSIDE_RIGIDITY) * grown
 
     def step(
-        self, field: Tensor, gradient: Tensor, hessian: Callable[[Tensor], Tensor], weight: Tensor
+        self,
+        field: Tensor,
+        gradient: Tensor,
+        hessian: Callable[[Tensor], Tensor],
+        weight: Tensor,
+        steps: int,
     ) -> Tensor:
-        """The change d of a (3, *shape) `field` that minimises, by conjugate gradients,
+        """The change d of a (3, *shape) `field` that minimises, by `steps` of conjugate gradients,
 
         Σ gradient·d + d·hessian(d) / 2 + weight · rigidity · |Δ(field + d)|² / 2.
         """
@@ -69,7 +73,7 @@ class Bending:
 
         compliance = 1 / (weight * self._laplacian**2 + TYPICAL_STIFFNESS)
         residual = forces(torch.cat([gradient, curvature])).neg_()
-        return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, SOLVER_STEPS))
+        return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, steps))
 
     def _to_modes(self, values: Tensor) -> Tensor:
         return separable(values, self._transposed)

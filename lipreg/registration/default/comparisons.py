@@ -16,7 +16,6 @@ from lipreg.registration.tones import REACH
 
 # Where the mask's coverage lies between these, a point belongs to its rim.
 RIM_FROM, RIM_TO = 0.4, 0.995
-LUNG_SLOPE_SHARE = 0.75  # the moving scan's slopes are bent by the motion, unlike a pulled image's
 # A layer's points gain their weight between these shares of it.
 FADE_FROM, FADE_TO = 0.4, 0.9
 # From this many times the body's own blur on, a layer is compared on voxels of twice the size.
@@ -37,7 +36,7 @@ def in_lungs(problem: Problem, level: Level, changed: Sampler | None = None) -> 
         return seen * (coverage > RIM_FROM) * torch.where(coverage > RIM_TO, 1.0, level.rim)
 
     wanted, found = (scan.features(level.blur_mm) for scan in (fixed, moving))
-    return Comparison(wanted, found, fixed.coverage, counted, LUNG_SLOPE_SHARE)
+    return Comparison(wanted, found, fixed.coverage, counted)
 
 
 class Layer:
@@ -67,9 +66,7 @@ class Layer:
             return seen * ((scale.coverage(points) - FADE_FROM) / (FADE_TO - FADE_FROM)).clamp(0, 1)
 
         unwarp = damped_inverse(gradients_on(*field), UNWARP_DAMPING)
-        return Comparison(
-            scale.wanted, scale.features(pulled), scale.coverage, counted, 0.5, unwarp
-        )
+        return Comparison(scale.wanted, scale.features(pulled), scale.coverage, counted, unwarp)
 
 
 class _Scale:

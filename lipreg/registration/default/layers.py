@@ -11,7 +11,7 @@ from lipreg.cores import both, in_parallel
 from lipreg.fields.filters import blur, coarsened, resize, resize_volume
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.comparisons import Layer
-from lipreg.registration.default.lesions import pair_lesions
+from lipreg.registration.default.lesions import own_lesions, pair_lesions
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
 from lipreg.registration.default.wall import (
@@ -74,7 +74,7 @@ def fit_inside(
         lesions = pair_lesions(problem, organs)
         return refiner.lungs(organs, lung_levels, lesions.left_out() if lesions else None)
 
-    organs, anatomy = both(in_cage, partial(refiner.look_ahead, lung_levels))[0]
+    organs, anatomy = both(in_cage, partial(own_lesions, problem))[0]
     if not anatomy:
         return Inside(organs, in_lungs(), None)
     outer, along = Refiner(problem), partial(affine_part, problem.bodies[0], organs)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.lesions import Balls, solid_shares
+from lipreg.budget.tissues import LESION
+from lipreg.cores import in_parallel
 from lipreg.fields.sampling import Sampler, as_tensor
 from lipreg.geometry import Grid
 from lipreg.registration.default.refinement import Field
@@ -45,12 +47,20 @@ class Lesions(NamedTuple):
         return Sampler(as_tensor(marks, self.changed.device)[None], self.cells)
 
 
-def pair_lesions(problem: Problem, field: Field) -> Lesions | None:
-    """None if there are none, or if they have no budget of their own."""
+def own_lesions(problem: Problem) -> list[Balls]:
+    """Of the fixed and the moving scan, or nothing if lesions have no budget of their own."""
     fixed, moving, tissues = problem.fixed, problem.moving, problem.tissues
-    if not (tissues and problem.holds_lesions):
+    if not (fixed.is_lungs and moving.is_lungs and tissues and LESION in tissues.tight):
+        return []
+    return in_parallel(lambda scan: scan.lesions, (fixed, moving))
+
+
+def pair_lesions(problem: Problem, field: Field) -> Lesions | None:
+    """None if there are none to hold."""
+    fixed, moving, tissues = problem.fixed, problem.moving, problem.tissues
+    if not (tissues and (found := own_lesions(problem))):
         return None
-    here, there, lookup = fixed.lesions, moving.lesions, Sampler(*field)
+    (here, there), lookup = found, Sampler(*field)
     origins = there.centres
     for _ in range(INVERSE_STEPS):
         origins = origins.lerp(there.centres - lookup(origins), INVERSE_DAMPING)

@@ -25,6 +25,8 @@ LEAST_VARIANCE = 0.005  # so that images without noise still get a smooth field
 LEAST_COVERAGE = 0.1
 # Steps of the R2 sequence, which spreads any number of points evenly over a square.
 SPREAD = (0.754878, 0.569840)
+# Each image's slope has its own noise, so a mix is the better guide. This much is the fixed one's.
+FIXED_SHARE = 0.65
 
 
 class Level(NamedTuple):
@@ -34,6 +36,7 @@ class Level(NamedTuple):
     point_mm3: float  # one point is compared in each such volume
     rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
+    solver_steps: int = 12  # each system is only a linearisation, and not worth solving exactly
 
 
 class Field(NamedTuple):
@@ -60,7 +63,7 @@ class Field(NamedTuple):
         return Field(affine.movedim(-1, 0).contiguous(), grid)
 
     def volume(self) -> Volume:
-        return Volume(self.vectors.movedim(0, -1).contiguous().cpu().numpy(), self.grid)
+        return Volume(self.vectors.contiguous().movedim(0, -1).cpu().numpy(), self.grid)
 
 
 class Comparison(NamedTuple):
@@ -70,8 +73,6 @@ class Comparison(NamedTuple):
     found: Sampler
     coverage: Callable[[Tensor], Tensor]  # the share of the mask at (N, 3) points
     counted: Callable[[Tensor, Tensor], Tensor]  # the weight of points, and of where they go
-    # Each image's slope has its own noise, so a mix is the better guide. This much is `wanted`'s.
-    slope_share: float
     # If `found` was pulled through the field already: that field's inverse Jacobian at the nodes.
     unwarp: Tensor | None = None
 
@@ -108,7 +109,7 @@ def refine(
         change = field - start.vectors
         mapped = nodes + (field if unwarp is None else dot(unwarp.unbind(1), change))
         # The images' Hessian changes little within a level, so the first step's serves all.
-        compare = partial(_compared, cells, images, mapped, with_hessian=not losses)
+        compare = partial(_compared, cells, images.found, mapped, with_hessian=not losses)
         shares, totals = zip(*in_parallel(compare, targets), strict=True)
         system, (loss, squares) = cells.collect(shares), torch.stack(totals).sum(0) / count
         gradient = system[:3] if unwarp is None else dot(unwarp, system[:3])
@@ -121,7 +122,8 @@ def refine(
             gradient += springs.force()
         # The worse the images agree, the less they are trusted.
         weight = rigidity * (squares + LEAST_VARIANCE)
-        field = field + bending.step(field, gradient, partial(_response, hessian, taut), weight)
+        response = partial(_response, hessian, taut)
+        field = field + bending.step(field, gradient, response, weight, level.solver_steps)
         losses.append(loss)
     return Field(field, grid), torch.stack(losses).tolist()
 
@@ -136,11 +138,11 @@ class _Target(NamedTuple):
 
 
 def _compared(
-    cells: "_Points", images: Comparison, mapped: Tensor, target: _Target, *, with_hessian: bool
+    cells: "_Points", found: Sampler, mapped: Tensor, target: _Target, *, with_hessian: bool
 ) -> tuple[Tensor, Tensor]:
     """The corners' shares of the gradient and the Hessian, and the sums of costs and squares."""
-    values, slopes = images.found.with_slopes(cells.spread(mapped, target.corners))
-    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, images.slope_share)
+    values, slopes = found.with_slopes(cells.spread(mapped, target.corners))
+    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, FIXED_SHARE)
     costs = point_costs(residuals)
     weighted = slopes * (target.counted / costs)
     terms = [weighted * residuals]

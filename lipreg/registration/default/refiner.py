@@ -11,7 +11,6 @@ from lipreg.registration.default.comparisons import Layer, in_lungs
 from lipreg.registration.default.refinement import Comparison, Field, Level, refine
 from lipreg.registration.default.restraint import Restraint
 from lipreg.registration.problem import Problem
-from lipreg.registration.scan import Scan
 from lipreg.registration.tissues import with_bone
 
 # A blur of less than this share of a voxel shows the voxels, and not the anatomy.
@@ -31,13 +30,10 @@ class Refiner:
             self.tissues = with_bone(self.tissues, body, cage)
 
     def look_ahead(self, levels: list[Level]) -> None:
-        """Have each scan find what `lungs` will need of it, which it keeps."""
-
-        def look_at(scan: Scan) -> object:
-            features = [scan.features(self._for_voxels(level).blur_mm) for level in levels]
-            return features, self.problem.holds_lesions and scan.lesions
-
-        in_parallel(look_at, (self.problem.fixed, self.problem.moving))
+        """Have each scan make the features that `lungs` will need, which it keeps."""
+        blurs = {self._for_voxels(level).blur_mm for level in levels}
+        for scan in (self.problem.fixed, self.problem.moving):
+            in_parallel(scan.features, blurs)
 
     def lungs(self, field: Field, levels: list[Level], changed: Sampler | None = None) -> Field:
         """`changed` is a soft mask of what is not to be compared."""

@@ -20,7 +20,7 @@ class Schedule(NamedTuple):
 
 def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
     """From each one's blur, spacing, steps, mm³ a point, and rigidity."""
-    return [Level(*row[:4], rigidity=row[4]) for row in rows]
+    return [Level(*row[:4], rigidity=row[4], solver_steps=8) for row in rows]
 
 
 # For a fit inside the masks.

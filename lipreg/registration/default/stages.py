@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from lipreg.budget.tissues import LESION
+from lipreg.cores import both
 from lipreg.fields.filters import coarsened
 from lipreg.fields.sampling import Sampler
 from lipreg.geometry import Grid
@@ -40,8 +41,11 @@ def fit_stages(
     stages = stages[: layers.networks] if problem.is_whole else stages
     # A neighbouring phase gives the coarse motion, so the last network is enough.
     stages = stages[-1:] if problem.neighbour else stages
-    chains = fit_networks(problem, _start(problem, lattice), stages, network)
     refiner = Refiner(problem)
+    chains, _ = both(
+        lambda: fit_networks(problem, _start(problem, lattice), stages, network),
+        lambda: refiner.look_ahead(levels),
+    )
     inside = fit_inside(refiner, chains.fields[0], layers, levels)
     refiner, inside = without_unmatched(refiner, inside, layers, levels)
     if problem.is_whole:

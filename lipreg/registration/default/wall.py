@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lipreg.anatomy.cage import find_cage, find_cavity
+from lipreg.cores import in_parallel
 from lipreg.fields.filters import blur, coarsened, resize_volume
 from lipreg.fields.sampling import as_tensor, world_points
 from lipreg.geometry import Volume
@@ -94,7 +95,8 @@ def corrected_wall(
 
     sparse = coarsened(grid, VIEW_MM)
     both = blur((seen(wall) & seen(organs)).float(), sparse, 0.0, grid)
-    evidence = blur((mismatch(wall) - mismatch(organs)).mul_(both), grid, EVIDENCE_BLUR_MM, grid)
+    by_wall, by_organs = in_parallel(mismatch, (wall, organs))
+    evidence = blur(by_wall.sub_(by_organs).mul_(both), grid, EVIDENCE_BLUR_MM, grid)
     pull = style.evidence_weight * evidence + START_WEIGHT * (start.cage - 0.5) - 0.5
     least, most = (LUNG_GAIN * fixed.lungs).clamp_(max=1), (1 - start.bone) * fixed.inside
     pinned = (PIN_GAIN * blur(fixed.lungs, grid, PIN_MM, grid)).clamp_(max=1)
