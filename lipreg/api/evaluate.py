@@ -15,9 +15,9 @@ from lipreg.errors import InputError
 from lipreg.fields.certificate import Exempt, prove
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.figures import TOLERANCES
-from lipreg.fields.metrics import dense_determinant, folded_voxels, landmark_errors, volume_change
+from lipreg.fields.metrics import folded_voxels, landmark_errors, volume_change
 from lipreg.fields.resample import mask_on, nearest_at
-from lipreg.fields.sampling import CPU, as_tensor, values_at
+from lipreg.fields.sampling import CPU, values_at
 from lipreg.geometry import Grid, Volume, mapped
 from lipreg.io import itk, nifti
 from lipreg.io.atomic import staged_file
@@ -98,7 +98,7 @@ def evaluate(
             "max_gradient": gradient,
             "fold_free": fold_free,
             "folded_voxels": 0 if fold_free else folded_voxels(deformation, grid),
-            **volume_change(as_tensor(dense_determinant(deformation, grid).array), region),
+            **volume_change(deformation, Volume(np.broadcast_to(region, grid.shape), grid)),
         }
 
 

@@ -2,21 +2,23 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.sampling import (
     CPU,
     Lookup,
     as_tensor,
     rows_of,
-    slabs,
     world_points,
 )
+from lipreg.fields.spreading import spread
 from lipreg.geometry import Grid, Volume
+from lipreg.io.streams import Stream, thin_slabs
 
 
 def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
@@ -43,8 +45,11 @@ class Motion(ABC):
         From float64, each value is rounded to float32 only once, as the proofs allow for.
         """
         array = np.empty((3, *grid.shape), np.float32)
-        for rows in slabs(grid):
+
+        def fill(rows: slice) -> None:
             torch.from_numpy(array[:, rows]).copy_(self.on(rows_of(grid, rows), dtype=dtype))
+
+        in_parallel(fill, thin_slabs(grid.shape))
         return Volume(np.moveaxis(array, 0, -1), grid)
 
 
@@ -85,31 +90,35 @@ class Deformation(Motion):
     def on(
         self, grid: Grid, device: torch.device = CPU, *, dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        lattice = self.lattice.grid
         if self.pose is not None:
             vectors = self.unposed.on(grid, device, dtype=dtype)
             turn = as_tensor(self.pose[:3, :3], dtype=np.float64).to(vectors)
             rigid = Grid(grid.shape, (self.pose - np.eye(4)) @ grid.affine)
             offsets = world_points(rigid, device, dtype).movedim(-1, 0)
             return torch.tensordot(turn, vectors, 1).add_(offsets)
-        if np.abs(grid.direction - lattice.direction).max() > 1e-5:
+        if (lattice := self._along(grid)) is None:
             values = self.displacement(world_points(grid).view(-1, 3).double())
             return values.T.to(device, dtype).contiguous().view(3, *grid.shape)
-        positions = lattice.positions_of(grid)
-        # Only the nodes in reach are copied, as another tool's lattice has one for every voxel.
-        nodes = [np.arange(int(p[0]), np.ceil(p[-1]) + 1, dtype=int) for p in positions]
-        reached = self.lattice.array[tuple(slice(n[0], n[-1] + 1) for n in nodes)]
-        values = as_tensor(np.moveaxis(reached, -1, 0).copy(), device).to(dtype)
-        # The fastest axis is the slowest to interpolate, so it goes while the values are few.
-        for axis in (2, 1, 0):
-            places = positions[axis] - nodes[axis][0]
-            if not np.array_equal(positions[axis], nodes[axis]):
-                below, above = (
-                    values.index_select(axis + 1, as_tensor(end(places), device, np.int64))
-                    for end in (np.floor, np.ceil)
-                )
-                values = below.lerp_(
-                    above,
-                    as_tensor(places % 1, dtype=np.float64).to(values).view(-1, *[1] * (2 - axis)),
-                )
-        return values
+        return spread(lattice, grid, device, dtype)
+
+    def stream(self, grid: Grid) -> Stream:
+        """The values of `dense`, for a file."""
+
+        def component(axis: int, rows: slice) -> np.ndarray:
+            slab = rows_of(grid, rows)
+            if self.pose is None and (lattice := self._along(grid)):
+                alone = Volume(lattice.array[..., axis, None], lattice.grid)
+                return spread(alone, slab, CPU, torch.float64)[0].float().numpy()
+            return self.on(slab, dtype=torch.float64)[axis].float().numpy()
+
+        return Stream(grid, [partial(component, axis) for axis in range(3)])
+
+    def _along(self, grid: Grid) -> Volume | None:
+        """The lattice with the axes of `grid`, unless that is oblique to it."""
+
+        def is_along(lattice: Volume) -> bool:
+            return bool(np.abs(grid.direction - lattice.grid.direction).max() <= 1e-5)
+
+        if is_along(self.lattice):
+            return self.lattice
+        return turned if is_along(turned := self.lattice.oriented(grid.direction)) else None

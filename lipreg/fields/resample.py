@@ -1,18 +1,20 @@
 """Images pulled through a deformation."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lipreg.errors import InputError
 from lipreg.fields.deformation import Motion
-from lipreg.fields.sampling import CPU, Sampler, as_tensor, rows_of, slabs, world_points
+from lipreg.fields.sampling import CPU, as_tensor, rows_of, world_points
 from lipreg.geometry import Grid, Volume
 from lipreg.io.stored import check_frame
+from lipreg.io.streams import Stream
 from lipreg.nn import full_precision
 
 PERCENT = 100
 
 
-@full_precision(CPU)
 def resample(
     image: Volume,
     grid: Grid,
@@ -26,31 +28,64 @@ def resample(
     Labels come from the nearest voxel and keep their type. Other images become float32.
     Without a `fill`, the image's border continues.
     """
+    return resampling(image, grid, deformation, labels=labels, fill=fill).volume()
+
+
+def resampling(
+    image: Volume, grid: Grid, deformation: Motion | None, *, labels: bool, fill: float | None
+) -> Stream:
+    """`resample`, slab by slab. The image is read in its own type, and never copied as floats."""
     to_index = np.linalg.inv(image.grid.affine)
     # Positions are array indices of `image` from here on, which float32 holds precisely.
     indices = Grid(grid.shape, to_index @ grid.affine)
     mm_to_index = as_tensor(to_index[:3, :3])
-    shape = image.grid.shape
-    if labels:
-        voxels = image.array.ravel()
-    else:
-        sampler = Sampler(as_tensor(image.array)[None], Grid(shape, np.eye(4)))
-    result = np.empty(grid.shape, image.array.dtype if labels else np.float32)
-    for rows in slabs(grid):
-        points = world_points(rows_of(indices, rows)).view(-1, 3)
+    voxels, shape = np.ascontiguousarray(image.array), image.grid.shape
+
+    @full_precision(CPU)
+    def slab(rows: slice) -> np.ndarray:
+        points = world_points(rows_of(indices, rows)).movedim(-1, 0).flatten(1)
         if deformation is not None:
-            points.T.addmm_(mm_to_index, deformation.on(rows_of(grid, rows)).flatten(1))
-        a, b, c = points.T.add(0.5).floor_().numpy()
-        outside = (a < 0) | (a >= shape[0]) | (b < 0) | (b >= shape[1]) | (c < 0) | (c >= shape[2])
-        if labels:
-            nearest = tuple(axis.astype(np.intp) for axis in (a, b, c))
-            values = voxels[np.ravel_multi_index(nearest, shape, mode="clip")]
-        else:
-            values = sampler(points).numpy().ravel()
+            points.addmm_(mm_to_index, deformation.on(rows_of(grid, rows)).flatten(1))
+        outside = np.zeros(points.shape[1], bool)
+        for places, size in zip(points, shape, strict=True):
+            outside |= places.numpy() < -0.5
+            outside |= places.numpy() >= size - 0.5
+            places.clamp_(0, size - 1)
+        values = (_nearest if labels else _trilinear)(voxels, points)
         if fill is not None:
             values[outside] = fill
-        result[rows] = values.reshape(-1, *grid.shape[1:])
-    return Volume(result, grid)
+        return values.reshape(-1, *grid.shape[1:])
+
+    return Stream(grid, [slab], voxels.dtype if labels else np.float32)
+
+
+def _nearest(voxels: np.ndarray, points: Tensor) -> np.ndarray:
+    return voxels.take(_flat(points.add_(0.5), voxels.shape), mode="clip")
+
+
+def _trilinear(voxels: np.ndarray, points: Tensor) -> np.ndarray:
+    """At (3, N) indices inside the array. On a CPU, this is four times as fast as grid_sample."""
+    index, flat = _flat(points, voxels.shape), voxels.ravel()
+    a, b, c = points.frac_()
+
+    def corner(offset: int) -> Tensor:
+        # A corner past the array's end has no weight, so any voxel can stand for it.
+        values = flat[min(offset, len(flat) - 1) :].take(index, mode="clip")
+        return torch.from_numpy(values.astype(np.float32, copy=False))
+
+    def edge(offset: int) -> Tensor:
+        return corner(offset).lerp_(corner(offset + 1), c)
+
+    def face(offset: int) -> Tensor:
+        return edge(offset).lerp_(edge(offset + voxels.shape[2]), b)
+
+    return face(0).lerp_(face(voxels[0].size), a).numpy()
+
+
+def _flat(points: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """The flat index of the voxel below each of (3, N) indices."""
+    a, b, c = points.int()
+    return c.add_(b.add_(a, alpha=shape[1]), alpha=shape[2]).numpy().astype(np.intp)
 
 
 def mask_on(mask: Volume, grid: Grid) -> Volume:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from lipreg.fields.figures import LandmarkErrors
-from lipreg.fields.metrics import boxed_determinant, landmark_errors, volume_change
+from lipreg.fields.metrics import at_nodes, landmark_errors, volume_change
 from lipreg.fields.rigid import degrees_of
 from lipreg.registration.methods import LINEAR
 from lipreg.registration.problem import Fit, Problem
@@ -30,7 +30,8 @@ def summarise(
 ) -> Summary:
     """All but the time."""
     deformation, mask = verified.deformation, problem.fixed.region
-    det, box = boxed_determinant(deformation, mask.grid, problem.device)
+    # Where a field may fold, every voxel counts.
+    sampled = at_nodes(mask, deformation) if verified.fold_free else mask
     has_lungs = problem.fixed.is_lungs and problem.moving.is_lungs
     fitted: Literal["body", "lungs", "masks"] = (
         "body" if problem.is_whole else "lungs" if has_lungs else "masks"
@@ -60,7 +61,7 @@ def summarise(
         "max_strain": verified.max_strain,
         "tissues": verified.tissues,
         "network_bounds": fit.bounds,
-        **volume_change(det, mask.array[box]),
+        **volume_change(deformation, sampled, problem.device),
         **verdict.trust,
         "warning": "; ".join(filter(None, [verdict.trust["warning"], *lacks])),
         "gap_mm": max(gaps.values()),

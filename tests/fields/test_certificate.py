@@ -7,7 +7,7 @@ import torch
 from deepali.core.flow import jacobian_det
 from scipy.ndimage import gaussian_filter
 
-from lipreg.fields import jacobians
+from lipreg.fields import jacobians, metrics, spreading
 from lipreg.fields.cells import Cells, determinant_coefficients
 from lipreg.fields.certificate import prove
 from lipreg.fields.deformation import Deformation, lattice_grid
@@ -138,6 +138,35 @@ def test_points_and_voxels_agree_with_simpleitk():
     np.testing.assert_allclose(deformation.forward(points), expected, atol=1e-5)
     dense = deformation.dense(GRID).array.reshape(-1, 3)[::37]
     np.testing.assert_allclose(points + dense, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [(1, 1 / 2, 1 / 3), (2, 3 / 2, 3), (0.37, 1.3, 0.71)])
+def test_any_grid_along_the_lattice_gets_the_values_of_its_points(step, monkeypatch):
+    monkeypatch.setattr(spreading, "PIECE", 100)
+    deformation = Deformation(random_field(1, 1.0, offset=100))
+    along = LATTICE.subgrid((-2, -1, -0.5), step, np.add(LATTICE.shape, 4) / step)
+    for grid in (along, along.oriented(-along.direction[:, ::-1])):
+        points = voxel_centres(grid).reshape(-1, 3)
+        expected = (deformation.forward(points) - points).reshape(*grid.shape, 3)
+        exact = deformation.on(grid, dtype=torch.float64).movedim(0, -1).numpy()
+        np.testing.assert_allclose(exact, expected, atol=1e-7, rtol=0)
+        np.testing.assert_array_equal(deformation.dense(grid).array, exact.astype("f4"))
+        np.testing.assert_array_equal(deformation.stream(grid).volume().array, exact.astype("f4"))
+
+
+def test_volume_change_is_that_of_the_image_at_all_voxels_or_at_the_nodes(monkeypatch):
+    monkeypatch.setattr("lipreg.fields.sampling.slab_size", lambda device: 4000)
+    monkeypatch.setattr(metrics, "FEWEST_NODES", 10)
+    deformation = Deformation(random_field(2, 1.5))
+    det = dense_determinant(deformation, GRID).array
+    mask = Volume(np.random.default_rng(0).random(GRID.shape) < 0.3, GRID)
+    nodes = metrics.at_nodes(mask, deformation)
+    assert nodes.grid.matches(LATTICE)
+    for some, own in ((mask, det), (nodes, det[GRID.box_of(LATTICE)])):
+        inside = own[some.array]
+        expected = own.min(), own.max(), np.mean(inside <= 0), np.log(inside.clip(1e-9)).std()
+        found = metrics.volume_change(deformation, some)
+        assert tuple(found.values()) == pytest.approx(expected, abs=1e-3)
 
 
 def test_determinant_on_an_oblique_flipped_grid():
