@@ -11,7 +11,16 @@ from scipy import ndimage
 
 from lipreg.anatomy.coarse import COARSE_MM, CoarseCT, bulk, patient
 from lipreg.anatomy.hounsfield import AIR_HU, GAS_HU, WATER_HU
-from lipreg.anatomy.morphology import box_sums, closed, components, dilate, erode, filled, spanned
+from lipreg.anatomy.morphology import (
+    box_sums,
+    brightest_near,
+    closed,
+    components,
+    dilate,
+    erode,
+    filled,
+    spanned,
+)
 from lipreg.anatomy.outline import outline
 from lipreg.anatomy.reading import Reading
 from lipreg.errors import InputError
@@ -145,16 +154,15 @@ def _is_parenchyma(density: np.ndarray, core: np.ndarray, walls: np.ndarray) -> 
     if not (dense or (median > EMPHYSEMA_HU and veined and walls[core].mean() > WELL_ENCLOSED)):
         return False
     inner = np.where(core, density, 0)
-    return bool(np.median((ndimage.maximum_filter(inner, 3) - inner)[core]) > UNEVEN_HU)
+    return bool(np.median((brightest_near(inner) - inner)[core]) > UNEVEN_HU)
 
 
 def _walls(body: np.ndarray) -> np.ndarray:
     """In how many of the axial plane's four directions each voxel sees the body."""
     hits = np.zeros(body.shape, np.uint8)
     for axis, step in product((1, 2), (1, -1)):
-        layers, counts = (np.moveaxis(a, axis, 0)[::step] for a in (body, hits))
-        seen = np.zeros(layers.shape[1:], bool)
-        for layer, count in zip(layers, counts, strict=True):
-            seen |= layer
-            count += seen
+        rows, counts = (a if step == 1 else np.flip(a, axis) for a in (body, hits))
+        first = np.where(rows.any(axis), rows.argmax(axis), body.shape[axis]).astype(np.int16)
+        places = np.arange(body.shape[axis], dtype=np.int16).reshape(-1, *[1] * (2 - axis))
+        counts += places >= np.expand_dims(first, axis)
     return hits

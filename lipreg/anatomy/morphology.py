@@ -24,8 +24,24 @@ def box_sums(mask: np.ndarray, window: np.ndarray) -> np.ndarray:
 
 def filled(mask: np.ndarray) -> np.ndarray:
     """`mask` with its holes, several times faster than `ndimage.binary_fill_holes`."""
-    labels, _ = ndimage.label(np.pad(~mask, 1, constant_values=True))
-    return np.asarray(labels[(slice(1, -1),) * mask.ndim] != labels.flat[0])
+    result = mask.copy()
+    if mask.any():
+        axes = set(range(mask.ndim))
+        hits = (np.flatnonzero(mask.any(tuple(axes - {axis}))) for axis in sorted(axes))
+        box = tuple(slice(hit[0], hit[-1] + 1) for hit in hits)
+        labels, _ = ndimage.label(np.pad(~mask[box], 1, constant_values=True))
+        result[box] = labels[(slice(1, -1),) * mask.ndim] != labels.flat[0]
+    return result
+
+
+def brightest_near(values: np.ndarray) -> np.ndarray:
+    """The largest value in the cube of three voxels round each."""
+    for axis in range(values.ndim):
+        before, values = values.swapaxes(0, axis), values.copy()
+        after = values.swapaxes(0, axis)
+        np.maximum(after[1:], before[:-1], out=after[1:])
+        np.maximum(after[:-1], before[1:], out=after[:-1])
+    return values
 
 
 def dilate(mask: np.ndarray, steps: np.ndarray, *, within: np.ndarray | None = None) -> np.ndarray:

@@ -16,8 +16,6 @@ from lipreg.geometry import Grid
 # Where the curvature, per mm, is above this, the field gives way. So lobes can shear at a fissure.
 KINK = 0.015
 MOST_YIELD = 10.0  # times softer; without a limit, a kink sharpens itself until it folds
-# Bending costs less outside the mask, so that one lung holds the other back less.
-OUTSIDE_RIGIDITY = 0.08
 # The blurs, in nodes, over which a kink is sensed and by which the mask is grown.
 KINK_REACH, MASK_REACH = 2.0, 1.0
 # The solver's guess at the stiffness that the images give a node, and the least that any gets.
@@ -32,7 +30,7 @@ class Bending:
     Affine fields cost nothing, even at the grid's border. `inside` is the mask, (1, *grid.shape).
     """
 
-    def __init__(self, grid: Grid, inside: Tensor) -> None:
+    def __init__(self, grid: Grid, inside: Tensor, outside_rigidity: float) -> None:
         beams = [_beam(size, inside.device) for size in grid.shape]
         self._shapes = [shapes for shapes, _ in beams]
         self._transposed = [shapes.T.contiguous() for shapes in self._shapes]
@@ -42,7 +40,7 @@ class Bending:
         self._both = torch.stack([torch.ones_like(self._laplacian), self._laplacian])[:, None]
         self._neighbourhood = smoothers(grid, KINK_REACH, inside.device)
         grown = (2 * separable(inside, smoothers(grid, MASK_REACH, inside.device))).clamp(max=1)
-        self._rigidity = OUTSIDE_RIGIDITY + (1 - OUTSIDE_RIGIDITY) * grown
+        self._rigidity = outside_rigidity + (1 - outside_rigidity) * grown
 
     def step(
         self,

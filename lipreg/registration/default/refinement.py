@@ -36,6 +36,7 @@ class Level(NamedTuple):
     point_mm3: float  # one point is compared in each such volume
     rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
+    outside: float = 0.05  # its share outside the mask, so that one lung holds the other back less
     solver_steps: int = 12  # each system is only a linearisation, and not worth solving exactly
 
 
@@ -91,7 +92,8 @@ def refine(
     (field, grid), unwarp = start, images.unwarp
     cells = _Points(images.coverage, grid, level.point_mm3, field.device)
     nodes = world_points(grid, field.device).movedim(-1, 0)
-    bending = Bending(grid, images.coverage(nodes.flatten(1).T).view(1, *grid.shape))
+    inside = images.coverage(nodes.flatten(1).T).view(1, *grid.shape)
+    bending = Bending(grid, inside, level.outside)
 
     def target_in(corners: Tensor, mapped: Tensor = nodes + field) -> _Target:
         points = cells.spread(nodes, corners)

@@ -19,8 +19,8 @@ class Schedule(NamedTuple):
 
 
 def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
-    """From each one's blur, spacing, steps, mm³ a point, and rigidity."""
-    return [Level(*row[:4], rigidity=row[4], solver_steps=8) for row in rows]
+    """For layers, from each one's blur, spacing, steps, mm³ a point, and rigidity."""
+    return [Level(*row[:4], rigidity=row[4], outside=0.25, solver_steps=8) for row in rows]
 
 
 # For a fit inside the masks.
