@@ -15,6 +15,7 @@ Quality = Literal["fast", "default", "best"]
 
 class Schedule(NamedTuple):
     stages: list[Stage]
+    coarse: list[Level]  # in a whole body, those of the cage take their place
     levels: list[Level]
 
 
@@ -27,20 +28,18 @@ def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
 SCHEDULES: dict[Quality, Schedule] = {
     "fast": Schedule(
         [Stage(8, 4, 70, 512), Stage(5, 8, 80, 512), Stage(3, 14, 80, 512)],
+        [],
         [Level(2, 12, 4, 60), Level(1, 9, 2, 40)],
     ),
     "default": Schedule(
-        [Stage(8, 4, 80, 512), Stage(5, 8, 120, 1024), Stage(3, 14, 150, 1024)],
-        [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
+        [Stage(8, 4, 60, 512), Stage(5, 8, 80, 512), Stage(3, 14, 120, 1024)],
+        [Level(3, 12, 4, 100)],
+        [Level(2, 12, 4, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
     ),
     "best": Schedule(
-        [
-            Stage(8, 4, 80, 1024),
-            Stage(5, 8, 150, 1024),
-            Stage(3, 14, 150, 2048),
-            Stage(2, 22, 200, 2048),
-        ],
-        [Level(2, 12, 5, 40), Level(1, 8, 6, 10), Level(1, 4, 2, 4, RIM)],
+        [Stage(8, 4, 80, 1024), Stage(5, 8, 150, 1024), Stage(3, 14, 200, 2048)],
+        [Level(2.5, 12, 3, 40)],
+        [Level(2, 12, 4, 20), Level(1, 8, 4, 10), Level(1, 4.5, 2, 4, RIM)],
     ),
 }
 # In a whole body, the levels of the cage take the place of the later networks.

@@ -36,9 +36,12 @@ def fit_stages(
     if problem.is_lungless:
         start = _start(problem, problem.field_lattice())
         return fit_lungless(problem, start, LUNGLESS_LEVELS[quality], network, sliding=sliding)
-    (stages, levels), layers = SCHEDULES[quality], LAYER_LEVELS[quality]
+    (stages, coarse, levels), layers = SCHEDULES[quality], LAYER_LEVELS[quality]
     lattice = problem.field_lattice()
-    stages = stages[: layers.networks] if problem.is_whole else stages
+    if problem.is_whole:
+        stages = stages[: layers.networks]
+    else:
+        levels = coarse + levels
     # A neighbouring phase gives the coarse motion, so the last network is enough.
     stages = stages[-1:] if problem.neighbour else stages
     refiner = Refiner(problem)
