@@ -68,26 +68,24 @@ def bones(folders: list[Path]) -> None:
 
 def ablation(folders: list[Path]) -> None:
     """What the networks and the refinement each earn, inside the given masks and in a body."""
-    (networks, levels), layers = schedules.SCHEDULES["default"], schedules.LAYER_LEVELS["default"]
-    pyramid = [Level(8, 32, 6, 500), Level(5, 24, 6, 200), Level(3, 16, 5, 80)]
+    schedule, layers = schedules.SCHEDULES["default"], schedules.LAYER_LEVELS["default"]
+    pyramid = [Level(8, 32, 6, 500), Level(5, 24, 6, 200), *schedule.coarse]
     variants = {
-        "both": ("lungs", networks, levels, layers),
-        "networks alone": ("lungs", networks, [], layers),
-        "refinement alone": ("lungs", [], levels, layers),
-        "a pyramid in the networks' place": ("lungs", [], pyramid + levels, layers),
-        "whole body": ("auto", networks, levels, layers),
-        "whole body, no network": ("auto", networks, levels, layers._replace(networks=0)),
+        "both": ("lungs", schedule, layers),
+        "networks alone": ("lungs", schedule._replace(coarse=[], levels=[]), layers),
+        "refinement alone": ("lungs", schedule._replace(stages=[]), layers),
+        "a pyramid instead": ("lungs", schedule._replace(stages=[], coarse=pyramid), layers),
+        "whole body": ("auto", schedule, layers),
+        "whole body, no network": ("auto", schedule, layers._replace(networks=0)),
     }
     for folder in folders:
         images, (fixed_mask, moving_mask), (start, truth) = PairFolder(folder.name, folder).read()
         print(f"{folder.name}, unregistered: {np.linalg.norm(start - truth, axis=1).mean():.2f} mm")
         given: dict[str, Any] = {"fixed_mask": fixed_mask, "moving_mask": moving_mask}
         given |= {"fixed_points": start, "moving_points": truth}
-        for name, (region, some_networks, some_levels, some_layers) in variants.items():
+        for name, (region, some_steps, some_layers) in variants.items():
             with (
-                patch.dict(
-                    schedules.SCHEDULES, default=schedules.Schedule(some_networks, some_levels)
-                ),
+                patch.dict(schedules.SCHEDULES, default=some_steps),
                 patch.dict(schedules.LAYER_LEVELS, default=some_layers),
             ):
                 summary = attempt(*images, region=region, **given).summary

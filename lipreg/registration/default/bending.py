@@ -16,11 +16,12 @@ from lipreg.geometry import Grid
 # Where the curvature, per mm, is above this, the field gives way. So lobes can shear at a fissure.
 KINK = 0.015
 MOST_YIELD = 10.0  # times softer; without a limit, a kink sharpens itself until it folds
+SOLVER_STEPS = 12  # each system is only a linearisation, and not worth solving exactly
 # The blurs, in nodes, over which a kink is sensed and by which the mask is grown.
 KINK_REACH, MASK_REACH = 2.0, 1.0
 # The solver's guess at the stiffness that the images give a node, and the least that any gets.
 TYPICAL_STIFFNESS, DAMPING = 0.015, 3e-5
-# The higher modes are too stiff to move, and would cost most of the time.
+# The higher modes are too stiff to move, and would cost most of the time. A soft field needs more.
 MODE_SHARE, FEWEST_MODES = 0.6, 16
 
 
@@ -28,10 +29,15 @@ class Bending:
     """Works in the vibration modes of free beams along the axes, where the Laplacian is diagonal.
 
     Affine fields cost nothing, even at the grid's border. `inside` is the mask, (1, *grid.shape).
+    `outside` and `rigidity` are as in a `Level`.
     """
 
-    def __init__(self, grid: Grid, inside: Tensor, outside_rigidity: float) -> None:
-        beams = [_beam(size, inside.device) for size in grid.shape]
+    def __init__(self, grid: Grid, inside: Tensor, outside: float, rigidity: float) -> None:
+        share = MODE_SHARE / min(rigidity, 1) ** 0.25
+        beams = [
+            _beam(size, max(round(share * size), FEWEST_MODES), inside.device)
+            for size in grid.shape
+        ]
         self._shapes = [shapes for shapes, _ in beams]
         self._transposed = [shapes.T.contiguous() for shapes in self._shapes]
         a, b, c = (rates / mm**2 for (_, rates), mm in zip(beams, grid.spacing, strict=True))
@@ -40,17 +46,12 @@ class Bending:
         self._both = torch.stack([torch.ones_like(self._laplacian), self._laplacian])[:, None]
         self._neighbourhood = smoothers(grid, KINK_REACH, inside.device)
         grown = (2 * separable(inside, smoothers(grid, MASK_REACH, inside.device))).clamp(max=1)
-        self._rigidity = outside_rigidity + (1 - outside_rigidity) * grown
+        self._rigidity = outside + (1 - outside) * grown
 
     def step(
-        self,
-        field: Tensor,
-        gradient: Tensor,
-        hessian: Callable[[Tensor], Tensor],
-        weight: Tensor,
-        steps: int,
+        self, field: Tensor, gradient: Tensor, hessian: Callable[[Tensor], Tensor], weight: Tensor
     ) -> Tensor:
-        """The change d of a (3, *shape) `field` that minimises, by `steps` of conjugate gradients,
+        """The change d of a (3, *shape) `field` that minimises, by conjugate gradients,
 
         Σ gradient·d + d·hessian(d) / 2 + weight · rigidity · |Δ(field + d)|² / 2.
         """
@@ -71,7 +72,7 @@ class Bending:
 
         compliance = 1 / (weight * self._laplacian**2 + TYPICAL_STIFFNESS)
         residual = forces(torch.cat([gradient, curvature])).neg_()
-        return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, steps))
+        return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, SOLVER_STEPS))
 
     def _to_modes(self, values: Tensor) -> Tensor:
         return separable(values, self._transposed)
@@ -81,9 +82,8 @@ class Bending:
 
 
 @lru_cache(256)
-def _beam(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _beam(size: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The lower modes of a beam with nodes 1 apart, as columns, and the curvature of each."""
     second = np.diff(np.eye(size), 2, 0)
     energies, shapes = np.linalg.eigh(second.T @ second)
-    kept = slice(max(round(MODE_SHARE * size), FEWEST_MODES))
-    return as_tensor(shapes[:, kept], device), as_tensor(energies[kept].clip(0) ** 0.5, device)
+    return as_tensor(shapes[:, :count], device), as_tensor(energies[:count].clip(0) ** 0.5, device)

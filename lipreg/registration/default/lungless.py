@@ -1,8 +1,11 @@
 """A body in which no lungs lead: an abdomen, a pelvis or a neck, or an MR scan."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +15,7 @@ from lipreg.fields.sampling import world_points
 from lipreg.geometry import Volume
 from lipreg.registration.default.comparisons import Layer
 from lipreg.registration.default.layers import TISSUE_FLOOR, fit_wall
-from lipreg.registration.default.networks import Stage, fit_networks
+from lipreg.registration.default.networks import Chains, Stage, fit_networks
 from lipreg.registration.default.refinement import Field, Level
 from lipreg.registration.default.refiner import Refiner
 from lipreg.registration.default.wall import (
@@ -28,6 +31,7 @@ from lipreg.registration.problem import Fit, Problem, Wall
 from lipreg.registration.similarity import point_costs
 
 SHADED_FLOOR = 0.15  # in a cone beam, fainter contrast is streaks
+BATCH = 4  # chains; so many fill the time that a step spends in Python
 CLEARANCE_MM = 1.0  # the wall keeps so far from the organs, whose edges would lead it
 # Chains are compared at points this far apart, at this blur, and over this window.
 CHOICE_STEP_MM, CHOICE_BLUR_MM, CHOICE_WINDOW_MM = 4.0, 3.0, 12.0
@@ -48,7 +52,7 @@ def fit_lungless(
     problem: Problem, start: Field, levels: LunglessLevels, network: Network, *, sliding: bool
 ) -> Fit:
     """Gas and filling differ from day to day and mislead some chains, so the images choose."""
-    chains = fit_networks(problem, start, levels.networks, network, levels.chains)
+    chains = _fit_chains(problem, start, levels, network)
     tried = in_parallel(
         lambda field: Refiner(problem).lungs(field, levels.whole[:1]), (start, *chains.fields)
     )
@@ -56,6 +60,24 @@ def fit_lungless(
     whole = refiner.lungs(_fused(problem, tried), levels.whole)
     organs, wall = _in_layers(refiner, whole, levels, sliding)
     return Fit(organs, chains.losses + refiner.losses, chains.bounds, wall, tissues=refiner.tissues)
+
+
+def _fit_chains(problem: Problem, start: Field, levels: LunglessLevels, network: Network) -> Chains:
+    """In batches that train side by side. A GPU takes them in turn, as it records their steps."""
+    size = min(levels.chains, BATCH)
+
+    def batch(seed: int) -> Chains:
+        own = replace(problem, generator=torch.Generator().manual_seed(seed))
+        return fit_networks(own, start, levels.networks, network, size)
+
+    seeds = torch.randint(2**62, (levels.chains // size,), generator=problem.generator).tolist()
+    batches = in_parallel(batch, seeds) if problem.device.type == "cpu" else map(batch, seeds)
+    fields, losses, bounds = zip(*batches, strict=True)
+    return Chains(
+        list(chain(*fields)),
+        [np.mean(stage, 0).tolist() for stage in zip(*losses, strict=True)],
+        np.max(bounds, 0).tolist(),
+    )
 
 
 def _fused(problem: Problem, fields: list[Field]) -> Field:

@@ -37,7 +37,6 @@ class Level(NamedTuple):
     rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
     outside: float = 0.05  # its share outside the mask, so that one lung holds the other back less
-    solver_steps: int = 12  # each system is only a linearisation, and not worth solving exactly
 
 
 class Field(NamedTuple):
@@ -93,7 +92,7 @@ def refine(
     cells = _Points(images.coverage, grid, level.point_mm3, field.device)
     nodes = world_points(grid, field.device).movedim(-1, 0)
     inside = images.coverage(nodes.flatten(1).T).view(1, *grid.shape)
-    bending = Bending(grid, inside, level.outside)
+    bending = Bending(grid, inside, level.outside, level.rigidity)
 
     def target_in(corners: Tensor, mapped: Tensor = nodes + field) -> _Target:
         points = cells.spread(nodes, corners)
@@ -124,8 +123,7 @@ def refine(
             gradient += springs.force()
         # The worse the images agree, the less they are trusted.
         weight = rigidity * (squares + LEAST_VARIANCE)
-        response = partial(_response, hessian, taut)
-        field = field + bending.step(field, gradient, response, weight, level.solver_steps)
+        field = field + bending.step(field, gradient, partial(_response, hessian, taut), weight)
         losses.append(loss)
     return Field(field, grid), torch.stack(losses).tolist()
 

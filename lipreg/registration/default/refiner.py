@@ -31,6 +31,8 @@ class Refiner:
 
     def look_ahead(self, levels: list[Level]) -> None:
         """Have each scan make the features that `lungs` will need, which it keeps."""
+        if self.problem.device.type != "cpu":
+            return  # a GPU is quick at them, and is left alone while it records a network's step
         blurs = {self._for_voxels(level).blur_mm for level in levels}
         for scan in (self.problem.fixed, self.problem.moving):
             in_parallel(scan.features, blurs)

@@ -21,7 +21,7 @@ class Schedule(NamedTuple):
 
 def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
     """For layers, from each one's blur, spacing, steps, mm³ a point, and rigidity."""
-    return [Level(*row[:4], rigidity=row[4], outside=0.25, solver_steps=8) for row in rows]
+    return [Level(*row[:4], rigidity=row[4], outside=0.25) for row in rows]
 
 
 # For a fit inside the masks.
