@@ -25,8 +25,6 @@ LEAST_VARIANCE = 0.005  # so that images without noise still get a smooth field
 LEAST_COVERAGE = 0.1
 # Steps of the R2 sequence, which spreads any number of points evenly over a square.
 SPREAD = (0.754878, 0.569840)
-# Each image's slope has its own noise, so a mix is the better guide. This much is the fixed one's.
-FIXED_SHARE = 0.65
 
 
 class Level(NamedTuple):
@@ -105,18 +103,17 @@ def refine(
     # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
     rigidity = RIGIDITY * level.rigidity * count / weights.count_nonzero().clamp(min=1)
 
-    losses: list[Tensor] = []
+    losses = []
     for _ in range(level.steps):
         change = field - start.vectors
         mapped = nodes + (field if unwarp is None else dot(unwarp.unbind(1), change))
-        # The images' Hessian changes little within a level, so the first step's serves all.
-        compare = partial(_compared, cells, images.found, mapped, with_hessian=not losses)
+        compare = partial(_compared, cells, images.found, mapped)
         shares, totals = zip(*in_parallel(compare, targets), strict=True)
         system, (loss, squares) = cells.collect(shares), torch.stack(totals).sum(0) / count
         gradient = system[:3] if unwarp is None else dot(unwarp, system[:3])
-        if not losses:
-            hessian = _hessian(system[3:], unwarp, anchor)
+        hessian = _hessian(system[3:], unwarp)
         if anchor is not None:
+            hessian.diagonal().add_(anchor[..., None])
             gradient.addcmul_(anchor, change)
         taut = restraint.taut(field) if restraint else []
         for springs in taut:
@@ -138,27 +135,24 @@ class _Target(NamedTuple):
 
 
 def _compared(
-    cells: "_Points", found: Sampler, mapped: Tensor, target: _Target, *, with_hessian: bool
+    cells: "_Points", found: Sampler, mapped: Tensor, target: _Target
 ) -> tuple[Tensor, Tensor]:
     """The corners' shares of the gradient and the Hessian, and the sums of costs and squares."""
     values, slopes = found.with_slopes(cells.spread(mapped, target.corners))
-    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, FIXED_SHARE)
+    # Each image's slope carries its own noise, so their mean is the better guide.
+    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, 0.5)
     costs = point_costs(residuals)
     weighted = slopes * (target.counted / costs)
-    terms = [weighted * residuals]
-    if with_hessian:
-        terms += [weighted[axis:] * slopes[axis] for axis in range(3)]
+    terms = weighted * residuals, *(weighted[axis:] * slopes[axis] for axis in range(3))
     totals = torch.stack([costs, residuals.square_()]) @ target.counted
     return torch.cat([cells.shared(term) for term in terms]), totals
 
 
-def _hessian(entries: Tensor, unwarp: Tensor | None, anchor: Tensor | None) -> Tensor:
+def _hessian(entries: Tensor, unwarp: Tensor | None) -> Tensor:
     """(3, 3, *shape), from the six entries on and above the diagonal."""
     hessian = torch.stack([entries[n] for n in (0, 1, 2, 1, 3, 4, 2, 4, 5)]).unflatten(0, (3, 3))
     if unwarp is not None:
         hessian = dot(unwarp[:, :, None], dot(hessian[:, :, None], unwarp))
-    if anchor is not None:
-        hessian.diagonal().add_(anchor[..., None])
     return hessian
 
 

@@ -11,6 +11,10 @@ from lipreg.registration.default.refinement import Level
 RIM = 0.01
 
 Quality = Literal["fast", "default", "best"]
+type Effort = Literal["fast", "default"]
+# The best is the mean of so many default fits. Its error is at most the mean of theirs, whereas a
+# longer or finer schedule fits the noise of some pairs.
+BEST_FITS = 3
 
 
 class Schedule(NamedTuple):
@@ -25,7 +29,7 @@ def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
 
 
 # For a fit inside the masks.
-SCHEDULES: dict[Quality, Schedule] = {
+SCHEDULES: dict[Effort, Schedule] = {
     "fast": Schedule(
         [Stage(8, 4, 70, 512), Stage(5, 8, 80, 512), Stage(3, 14, 80, 512)],
         [],
@@ -36,15 +40,10 @@ SCHEDULES: dict[Quality, Schedule] = {
         [Level(3, 12, 4, 100)],
         [Level(2, 12, 4, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
     ),
-    "best": Schedule(
-        [Stage(8, 4, 80, 1024), Stage(5, 8, 150, 1024), Stage(3, 14, 200, 2048)],
-        [Level(2.5, 12, 3, 40)],
-        [Level(2, 12, 4, 20), Level(1, 8, 4, 10), Level(1, 4.5, 2, 4, RIM)],
-    ),
 }
 # In a whole body, the levels of the cage take the place of the later networks.
 # The wall holds the bones, so it is stiffer.
-LAYER_LEVELS: dict[Quality, LayerLevels] = {
+LAYER_LEVELS: dict[Effort, LayerLevels] = {
     "fast": LayerLevels(
         networks=1,
         cage=_levels((6, 28, 3, 900, 4), *[(4, 20, 3, 400, 4)] * 2, (3, 14, 3, 150, 2)),
@@ -63,18 +62,6 @@ LAYER_LEVELS: dict[Quality, LayerLevels] = {
         wall_start=_levels((12, 50, 3, 7000, 20), (6, 30, 3, 1500, 8)),
         wall=_levels((3, 20, 3, 250, 6), (1.5, 14, 3, 80, 5)),
         organs=_levels((3, 14, 3, 100, 1), (1.5, 10, 3, 50, 1)),
-    ),
-    "best": LayerLevels(
-        networks=3,
-        cage=_levels(
-            (6, 28, 3, 900, 4),
-            *[(4, 20, 3, 250, 4)] * 3,
-            *[(3, 16, 3, 100, 3)] * 3,
-            *[(2, 12, 3, 40, 1.5)] * 2,
-        ),
-        wall_start=_levels((12, 50, 4, 7000, 20), (8, 36, 4, 2000, 10), (5, 26, 4, 500, 6)),
-        wall=_levels((3, 18, 3, 100, 4), (2, 12, 3, 40, 3), (1.5, 12, 3, 40, 3)),
-        organs=_levels((3, 14, 3, 100, 1), (2, 12, 3, 40, 1), (1.5, 10, 3, 30, 1)),
     ),
 }
 # Without lungs. Each round has the levels of the organs and of the wall.
@@ -101,8 +88,7 @@ _LUNGLESS = LunglessLevels(
         ),
     ],
 )
-LUNGLESS_LEVELS: dict[Quality, LunglessLevels] = {
+LUNGLESS_LEVELS: dict[Effort, LunglessLevels] = {
     "fast": _LUNGLESS._replace(chains=2, rounds=[_ROUND] * 3),
     "default": _LUNGLESS,
-    "best": _LUNGLESS._replace(chains=16, rounds=[_ROUND, *_LUNGLESS.rounds]),
 }

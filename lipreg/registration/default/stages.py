@@ -1,5 +1,8 @@
 """The default method: Lipschitz networks find the motion, and Gauss-Newton steps sharpen it."""
 
+from dataclasses import replace
+from functools import reduce
+
 import numpy as np
 import torch
 
@@ -7,14 +10,21 @@ from lipreg.budget.tissues import LESION
 from lipreg.cores import both
 from lipreg.fields.filters import coarsened
 from lipreg.fields.sampling import Sampler
-from lipreg.geometry import Grid
+from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.layers import fit_inside, fit_layers
 from lipreg.registration.default.lesions import pair_lesions
 from lipreg.registration.default.lungless import fit_lungless
 from lipreg.registration.default.networks import fit_networks
 from lipreg.registration.default.refinement import Field
 from lipreg.registration.default.refiner import Refiner
-from lipreg.registration.default.schedules import LAYER_LEVELS, LUNGLESS_LEVELS, SCHEDULES, Quality
+from lipreg.registration.default.schedules import (
+    BEST_FITS,
+    LAYER_LEVELS,
+    LUNGLESS_LEVELS,
+    SCHEDULES,
+    Effort,
+    Quality,
+)
 from lipreg.registration.default.unmatched import without_unmatched
 from lipreg.registration.designs import Network
 from lipreg.registration.prealign import prealign
@@ -33,6 +43,12 @@ def fit_stages(
     network: Network = "ffn",
     sliding: bool = True,
 ) -> Fit:
+    if quality != "best":
+        return _fit_once(problem, quality, network, sliding)
+    return _mean([_fit_once(problem, "default", network, sliding) for _ in range(BEST_FITS)])
+
+
+def _fit_once(problem: Problem, quality: Effort, network: Network, sliding: bool) -> Fit:
     if problem.is_lungless:
         start = _start(problem, problem.field_lattice())
         return fit_lungless(problem, start, LUNGLESS_LEVELS[quality], network, sliding=sliding)
@@ -60,6 +76,24 @@ def fit_stages(
         tissues, changed = tissues.marked(LESION, lesions.all_cells()), lesions.changed_cells()
     losses, unmatched = chains.losses + refiner.losses, refiner.problem.unmatched
     return Fit(organs, losses, chains.bounds, wall, None, unmatched, tissues, changed)
+
+
+def _mean(fits: list[Fit]) -> Fit:
+    """Of those that have a wall if the first has. What they found in the scans is the first's."""
+
+    def mean(volumes: list[Volume]) -> Volume:
+        grid = volumes[0].grid
+        # A second fit without unmatched lung may have drawn its wall in another box.
+        alike = [volume.array for volume in volumes if volume.grid.matches(grid)]
+        return Volume(reduce(np.add, alike) / np.float32(len(alike)), grid)
+
+    first = fits[0]
+    fits = [fit for fit in fits if bool(fit.wall) == bool(first.wall)]
+    wall, walls = first.wall, [fit.wall for fit in fits if fit.wall]
+    if wall:
+        field, depth = mean([w.field for w in walls]), mean([w.depth for w in walls])
+        wall = replace(wall, field=field, depth=depth)
+    return replace(first, lattice=mean([fit.lattice for fit in fits]), wall=wall)
 
 
 def _start(problem: Problem, lattice: Grid) -> Field:
