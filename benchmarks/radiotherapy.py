@@ -23,7 +23,8 @@ from lipreg.io.dicom import rtstruct
 from lipreg.io.dicom.derived import write_ct
 from lipreg.io.dicom.files import file_kind
 from lipreg.io.dicom.reg import write_reg
-from lipreg.io.images import read_reference, read_structures, read_volume
+from lipreg.io.images import read_structures, read_volume
+from lipreg.io.sources import read_reference
 from lipreg.io.structures import StructureSet
 from lipreg.registration.lungs import find_body
 

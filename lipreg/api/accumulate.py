@@ -23,8 +23,6 @@ from lipreg.io.dicom.series import Series
 from lipreg.io.folders import owned_folder
 from lipreg.io.images import (
     ImageLike,
-    dicom_source,
-    read_reference,
     read_structures,
     read_volume,
     read_with_series,
@@ -33,6 +31,7 @@ from lipreg.io.images import (
     write_volume,
 )
 from lipreg.io.paths import PathLike
+from lipreg.io.sources import dicom_source, read_reference
 from lipreg.io.stored import check_frame
 from lipreg.io.structures import HALF, Structure
 from lipreg.io.tables import write_table

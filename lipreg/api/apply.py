@@ -14,17 +14,12 @@ from lipreg.api.target import Target
 from lipreg.errors import InputError
 from lipreg.geometry import Volume
 from lipreg.io.atomic import staged_file
-from lipreg.io.images import (
-    ImageLike,
-    dicom_structures,
-    read_with_series,
-    source_files,
-    to_sitk,
-)
+from lipreg.io.images import ImageLike, read_with_series, source_files, to_sitk
 from lipreg.io.labels import looks_like_labels
 from lipreg.io.paths import PathLike, suffix_of
 from lipreg.io.point_files import names_of, points_suffix, write_points
 from lipreg.io.points import Marked, PointsLike, read_marked
+from lipreg.io.sources import dicom_structures
 from lipreg.io.structures import StructureSet
 
 POINT_SUFFIXES = (".csv", ".tsv", ".txt", ".pts", ".fcsv", ".json", ".xlsx")

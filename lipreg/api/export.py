@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lipreg.api.result import Result, open_successful
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError, check_choice
 from lipreg.fields.inverse import inverse_field
 from lipreg.geometry import Volume
@@ -12,13 +13,15 @@ from lipreg.io import matrices, nifti
 from lipreg.io.atomic import staged_file
 from lipreg.io.dicom.reg import write_reg
 from lipreg.io.fields import write_field
-from lipreg.io.images import ImageLike, image_suffix, read_reference, source_files
+from lipreg.io.images import ImageLike, image_suffix, source_files
 from lipreg.io.paths import PathLike, output_suffix, suffix_of
+from lipreg.io.sources import read_reference
 from lipreg.registration.methods import LINEAR
 
 CONVENTIONS: dict[str, Literal["itk", "slicer"]] = {"itk": "itk", "ants": "itk", "slicer": "slicer"}
 
 
+@sharing_cores()
 def export(
     transform: Result | PathLike,
     output: PathLike,
@@ -56,10 +59,11 @@ def export(
     image_suffix(output)
     result, files = open_successful(transform)
     with staged_file(output, inputs=files) as stage:
-        if inverse:
-            field = inverse_field(result.deformation, result.moving_grid)
-        else:
-            field = result.deformation.dense(result.fixed_grid)
+        field = (
+            inverse_field(result.deformation, result.moving_grid)
+            if inverse
+            else result.deformation.stream(result.fixed_grid)
+        )
         write_field(stage, field, convention=CONVENTIONS[tool])
 
 

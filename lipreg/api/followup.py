@@ -12,10 +12,17 @@ from lipreg.anatomy.subtraction import subtract
 from lipreg.api.outputs import ALL_OUTPUTS, write_outputs
 from lipreg.api.register import register
 from lipreg.api.result import Result
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError, check_choice
 from lipreg.geometry import Volume
 from lipreg.io.folders import owned_folder
-from lipreg.io.images import ImageLike, read_volume, source_files, to_sitk, write_volume
+from lipreg.io.images import (
+    ImageLike,
+    read_volumes,
+    source_files,
+    to_sitk,
+    write_volume,
+)
 from lipreg.io.landmark_files import Notes
 from lipreg.io.paths import PathLike
 from lipreg.io.point_files import names_of, write_points
@@ -41,6 +48,7 @@ class FollowUp:
         """The current scan less the baseline, in HU on the current grid. Growth is positive."""
         return to_sitk(self.difference)
 
+    @sharing_cores()
     def save(self, folder: PathLike) -> None:
         """Write the files of `lipreg followup`."""
         with owned_folder(folder, OUTPUTS, "registration", inputs=self.result.input_files) as stage:
@@ -54,10 +62,13 @@ class FollowUp:
         for name in CARRIED:
             write_points(stage / name, np.reshape(ends, (-1, 3)), errors, self.notes)
         write_outputs(
-            self.result, stage, page=followup_page(self.result, self.difference, self.nodules)
+            self.result,
+            stage,
+            page=lambda result: followup_page(result, self.difference, self.nodules),
         )
 
 
+@sharing_cores()
 def followup(
     baseline: ImageLike,
     current: ImageLike,
@@ -76,9 +87,8 @@ def followup(
     """
     check_choice("marked_in", marked_in, ("baseline", "current"))
     scans = {"baseline": baseline, "current": current}
-    readings = {
-        name: Reading.of(read_volume(scan, name=f"{name} scan")) for name, scan in scans.items()
-    }
+    read = in_parallel(Reading.of, read_volumes(scans, "{} scan").values())
+    readings = dict(zip(scans, read, strict=True))
     for name, reading in readings.items():
         if not reading.is_ct:
             raise InputError(f"the {name} scan is not a CT in HU, so it cannot be subtracted")

@@ -9,8 +9,9 @@ from lipreg.anatomy.lobes import LOBES, SIDES, lobe_name, lobe_names, sides_of
 from lipreg.errors import InputError
 from lipreg.fields.resample import mask_on, resample
 from lipreg.geometry import Grid, Volume
-from lipreg.io.images import ImageLike, dicom_structures, read_labels
+from lipreg.io.images import ImageLike, read_labels
 from lipreg.io.paths import as_path
+from lipreg.io.sources import dicom_structures
 from lipreg.io.stored import check_frame
 
 MAX_REGIONS = 1000

@@ -1,15 +1,19 @@
 """The files that a registration leaves in its output folder."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from operator import call
 from pathlib import Path
 
 from lipreg.api.result import Result
+from lipreg.cores import in_parallel
 from lipreg.errors import InputError
-from lipreg.fields.metrics import dense_determinant
+from lipreg.fields.metrics import determinant_stream
 from lipreg.io.atomic import staged_folder
 from lipreg.io.fields import write_field
 from lipreg.io.images import write_volume
+from lipreg.registration.record import Record
 from lipreg.report.pair import report_page
 
 # The summary comes last: where it exists, the set is complete.
@@ -29,21 +33,26 @@ FAILED = "failed"
 
 
 def write_outputs(
-    result: Result, folder: Path, *, dense: bool = True, page: str | None = None
+    result: Result, folder: Path, *, dense: bool = True, page: Callable[[Record], str] = report_page
 ) -> None:
     """Write `ALL_OUTPUTS`, or without `dense` only the `SMALL_OUTPUTS`, into a staging folder.
 
-    A `page` takes the place of the usual report.
+    Each image goes to its file slab by slab, so none is ever held. `page` makes the report.
     """
+    grid, moving, deformation = result.fixed_grid, result.moving, result.deformation
+    jobs: list[Callable[[], object]] = [lambda: result.save(folder / "transform.safetensors")]
     if dense:
-        assert result.moving is not None
-        grid = result.fixed_grid
-        write_volume(folder / "warped.nii.gz", result.warp_volume(result.moving))
-        write_field(folder / "displacement.nii.gz", result.deformation.dense(grid))
-        write_volume(folder / "jacobian.nii.gz", dense_determinant(result.deformation, grid))
-        write_volume(folder / "uncertainty.nii.gz", result.uncertainty_on(grid))
-        (folder / REPORT).write_text(page or report_page(result), "utf-8", errors="replace")
-    result.save(folder / "transform.safetensors")
+        assert moving is not None
+        # The images come last, since a core that falls free can share in any of them.
+        jobs = [
+            lambda: (folder / REPORT).write_text(page(result), "utf-8", errors="replace"),
+            *jobs,
+            lambda: write_volume(folder / "uncertainty.nii.gz", result.uncertainty_on(grid)),
+            lambda: write_field(folder / "displacement.nii.gz", deformation.stream(grid)),
+            lambda: write_volume(folder / "jacobian.nii.gz", determinant_stream(deformation, grid)),
+            lambda: write_volume(folder / "warped.nii.gz", result.warping(moving)),
+        ]
+    in_parallel(call, jobs)
     _write_summary(result, folder)
 
 

@@ -20,18 +20,11 @@ from lipreg.io.dicom.objects import check_reference
 from lipreg.io.dicom.rtstruct import write_rtstruct
 from lipreg.io.dicom.series import Series, open_cycle
 from lipreg.io.folders import owned_folder
-from lipreg.io.images import (
-    ImageLike,
-    dicom_source,
-    read_reference,
-    read_structures,
-    read_volume,
-    source_files,
-    write_volume,
-)
+from lipreg.io.images import ImageLike, read_structures, read_volume, source_files, write_volume
 from lipreg.io.paths import PathLike, as_path
 from lipreg.io.point_files import write_points
 from lipreg.io.points import PointsLike, read_marked
+from lipreg.io.sources import dicom_source, read_reference
 from lipreg.io.tables import read_table, write_table
 from lipreg.registration.summary import scalars
 

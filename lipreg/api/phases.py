@@ -23,7 +23,6 @@ from lipreg.geometry import Grid, Volume
 from lipreg.io.atomic import staged_file
 from lipreg.io.images import (
     ImageLike,
-    dicom_structures,
     read_labels,
     read_phases,
     read_structures,
@@ -32,6 +31,7 @@ from lipreg.io.images import (
 )
 from lipreg.io.labels import looks_like_labels
 from lipreg.io.paths import PathLike
+from lipreg.io.sources import dicom_structures
 from lipreg.io.stored import check_frame
 from lipreg.io.structures import StructureSet
 from lipreg.registration.settings import Settings

@@ -17,7 +17,7 @@ from lipreg.cores import sharing_cores
 from lipreg.errors import RegistrationError
 from lipreg.fields.deformation import Deformation
 from lipreg.geometry import Volume
-from lipreg.io.images import ImageLike, read_volume, source_files
+from lipreg.io.images import ImageLike, read_volumes, source_files
 from lipreg.io.matrices import MatrixLike
 from lipreg.io.points import PointsLike, read_point_pairs
 from lipreg.nn import choose_device, fitting
@@ -75,8 +75,7 @@ def register(
     """
     began = perf_counter()
     settings = Settings(method, budget, device, seed, region, progress, initial, options)
-    fixed_image = read_volume(fixed, name="fixed image")
-    moving_image = read_volume(moving, name="moving image")
+    fixed_image, moving_image = read_volumes({"fixed": fixed, "moving": moving}).values()
     landmarks = None
     if fixed_points is not None or moving_points is not None:
         grids = fixed_image.grid, moving_image.grid

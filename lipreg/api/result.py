@@ -7,28 +7,31 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 from numpy.typing import ArrayLike
 
 from lipreg.anatomy.kinds import default_fill
 from lipreg.api.reach import Reach
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError, RegistrationError, check_choice
 from lipreg.fields.certificate import Exempt
 from lipreg.fields.deformation import Deformation, Motion
-from lipreg.fields.filters import interpolated
 from lipreg.fields.inverse import Inverse, inverse_points
 from lipreg.fields.metrics import dense_determinant
-from lipreg.fields.resample import check_overlap, resample
+from lipreg.fields.resample import check_overlap, resample, resampling
 from lipreg.fields.rigid import nearest_matrix
-from lipreg.fields.sampling import CPU, as_tensor, values_at
+from lipreg.fields.sampling import CPU, rows_of, values_at
+from lipreg.fields.spreading import spread
 from lipreg.geometry import Grid, Provenance, Volume
 from lipreg.io.atomic import staged_file
 from lipreg.io.converters import as_flow_field, as_sitk_transform
-from lipreg.io.images import ImageLike, dicom_structures, read_volume, to_sitk
+from lipreg.io.images import ImageLike, read_volume, to_sitk
 from lipreg.io.labels import looks_like_labels
 from lipreg.io.paths import PathLike, as_path
+from lipreg.io.sources import dicom_structures
 from lipreg.io.stored import check_frame
+from lipreg.io.streams import Stream
 from lipreg.io.transforms import SavedTransform, read_transform, write_transform
-from lipreg.nn import full_precision
 from lipreg.registration.methods import LINEAR
 from lipreg.registration.record import Record
 from lipreg.report.pair import notebook_view, report_page
@@ -44,10 +47,12 @@ STEPS_PER_MM = 64
 class Result(Record):
     """A transform from the fixed image's space to the moving image's: x -> x + u(x), in LPS mm."""
 
+    @sharing_cores()
     def to_moving(self, points: ArrayLike) -> np.ndarray:
         """Where (N, 3) points of the fixed image lie in the moving image."""
         return self.deformation.forward(self._in_reach(points, "fixed"))
 
+    @sharing_cores()
     def to_fixed(self, points: ArrayLike) -> np.ndarray:
         """Where (N, 3) points of the moving image lie in the fixed image."""
         return inverse_points(self.deformation, self._in_reach(points, "moving"))
@@ -56,6 +61,7 @@ class Result(Record):
         check_choice("space", side, OTHER_SIDE)
         return self.fixed_grid if side == "fixed" else self.moving_grid
 
+    @sharing_cores()
     def warp(
         self,
         image: ImageLike,
@@ -83,6 +89,7 @@ class Result(Record):
             volume = read_volume(image)
         return to_sitk(self.warp_volume(volume, to=to, grid=grid, labels=labels, fill=fill))
 
+    @sharing_cores()
     def warp_volume(
         self,
         image: Volume,
@@ -94,6 +101,19 @@ class Result(Record):
         name: str = "the image",
     ) -> Volume:
         """`warp`, without the conversions to and from SimpleITK."""
+        return self.warping(image, to=to, grid=grid, labels=labels, fill=fill, name=name).volume()
+
+    def warping(
+        self,
+        image: Volume,
+        *,
+        to: str = "fixed",
+        grid: Grid | None = None,
+        labels: bool | None = False,
+        fill: float | None = None,
+        name: str = "the image",
+    ) -> Stream:
+        """`warp_volume`, slab by slab."""
         grid = grid or self.grid_of(to)
         check_overlap(grid, self.grid_of(to), "the reference image", to)
         check_overlap(image.grid, self.grid_of(OTHER_SIDE[to]), name, OTHER_SIDE[to])
@@ -105,7 +125,7 @@ class Result(Record):
             limits = np.iinfo(image.array.dtype)
             if not (limits.min <= fill <= limits.max and fill == round(fill)):
                 raise InputError(f"labels of type {limits.dtype} cannot be filled with {fill}")
-        return resample(image, grid, self.pull(to, grid), labels=labels, fill=fill)
+        return resampling(image, grid, self.pull(to, grid), labels=labels, fill=fill)
 
     def pull(self, to: str, grid: Grid) -> Motion:
         """The motion that fetches values for a grid in the space `to`."""
@@ -138,26 +158,32 @@ class Result(Record):
                 f"{name} is on the {OTHER_SIDE[side]} image's grid, not the {side} one's"
             )
 
+    @sharing_cores()
     def displacement_field(self) -> sitk.Image:
         """u on the fixed grid, as float32 vectors in LPS mm, pre-alignment included."""
         return to_sitk(self.deformation.dense(self.fixed_grid))
 
+    @sharing_cores()
     def sitk_transform(self) -> sitk.DisplacementFieldTransform:
         """The field as a transform, for `sitk.Resample(moving, fixed, transform)`."""
         return as_sitk_transform(self.deformation.dense(self.fixed_grid))
 
+    @sharing_cores()
     def flow_field(self) -> "FlowField":
         """The field for deepali, with vectors in world axes."""
         return as_flow_field(self.deformation.dense(self.fixed_grid))
 
+    @sharing_cores()
     def jacobian_determinant(self) -> sitk.Image:
         """det J on the fixed grid: the volume in the moving image of a unit of fixed tissue."""
         return to_sitk(dense_determinant(self.deformation, self.fixed_grid))
 
+    @sharing_cores()
     def slip_layer(self) -> sitk.Image:
         """1 on the fixed grid where the organs slide along the wall, with no budget."""
         return to_sitk(Volume(self.slip_on(self.fixed_grid).view(np.uint8), self.fixed_grid))
 
+    @sharing_cores()
     def tissues(self) -> sitk.Image:
         """On the fixed grid, the "number" in `summary["tissues"]` of each voxel's tissue, or 0."""
         if self.tissue_labels is None:
@@ -166,21 +192,28 @@ class Result(Record):
             )
         return to_sitk(resample(self.tissue_labels, self.fixed_grid, labels=True))
 
+    @sharing_cores()
     def uncertainty(self) -> sitk.Image:
         """The error to expect at each voxel of the fixed image, in mm."""
-        return to_sitk(self.uncertainty_on(self.fixed_grid))
+        return to_sitk(self.uncertainty_on(self.fixed_grid).volume())
 
-    def uncertainty_on(self, grid: Grid) -> Volume:
+    def uncertainty_on(self, grid: Grid) -> Stream:
         """`uncertainty` on a grid with the fixed image's axes, in steps that compress well."""
         coarse = self.check_uncertainty().oriented(grid.direction)
-        with full_precision(CPU):
-            values = interpolated(as_tensor(coarse.array), coarse.grid, grid)
-        return Volume(values.mul_(STEPS_PER_MM).round_().div_(STEPS_PER_MM).numpy(), grid)
+        errors = Volume(coarse.array[..., None], coarse.grid)
 
+        def slab(rows: slice) -> np.ndarray:
+            (values,) = spread(errors, rows_of(grid, rows), CPU, torch.float32)
+            return values.mul_(STEPS_PER_MM).round_().div_(STEPS_PER_MM).numpy()
+
+        return Stream(grid, [slab])
+
+    @sharing_cores()
     def uncertainty_at(self, points: ArrayLike) -> np.ndarray:
         """The error to expect for each of (N, 3) points of the fixed image, in mm."""
         return values_at(self.check_uncertainty(), _as_points(points))[:, 0].astype(float)
 
+    @sharing_cores()
     def matrix(self) -> np.ndarray:
         """Of a rigid or affine result: the 4 × 4 matrix from fixed to moving points, in LPS mm."""
         if self.summary["method"] not in LINEAR:
@@ -189,6 +222,7 @@ class Result(Record):
             )
         return nearest_matrix(self.deformation, self.fixed_grid.corners())
 
+    @sharing_cores()
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `lipreg.load`."""
         masks, turn = (self.fixed_mask, self.moving_mask), self.exempt.turn if self.exempt else None
@@ -208,6 +242,7 @@ class Result(Record):
         with staged_file(path, inputs=self.input_files) as stage:
             write_transform(stage, saved)
 
+    @sharing_cores()
     def save_report(self, path: PathLike) -> None:
         """Write the report, one HTML file that opens offline."""
         with staged_file(path, inputs=self.input_files) as stage:
@@ -237,6 +272,7 @@ class Result(Record):
             "moving": Reach(self.moving_mask, strict=strict),
         }
 
+    @sharing_cores()
     def _repr_html_(self) -> str:
         return notebook_view(self)
 

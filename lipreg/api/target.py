@@ -17,15 +17,9 @@ from lipreg.io.dicom.derived import slice_names, write_ct, write_dose
 from lipreg.io.dicom.objects import check_reference
 from lipreg.io.dicom.rtstruct import write_rtstruct
 from lipreg.io.dicom.series import Series
-from lipreg.io.images import (
-    ImageLike,
-    dicom_source,
-    image_suffix,
-    read_reference,
-    read_volume,
-    write_volume,
-)
+from lipreg.io.images import ImageLike, image_suffix, read_volume, write_volume
 from lipreg.io.paths import PathLike, as_path, suffix_of
+from lipreg.io.sources import dicom_source, read_reference
 from lipreg.io.structures import Structure
 
 type Form = Literal["memory", "image", "object", "series"]

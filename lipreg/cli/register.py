@@ -72,23 +72,29 @@ def _run(
     from lipreg.api.comparison import compare_under, paired, read_pair
     from lipreg.api.outputs import ALL_OUTPUTS, write_outputs
     from lipreg.api.register import register
-    from lipreg.io.images import read_volume
+    from lipreg.io.images import read_volumes
+    from lipreg.report.pair import report_page
     from lipreg.report.structures import structures_page
 
     if output is None:
         print(describe(register(**inputs, **options).summary))
         return
-    sources, page, found = [*inputs.values(), *contours.values(), options.get("initial")], None, {}
+    sources = [*inputs.values(), *contours.values(), options.get("initial")]
+    found: dict[int | str, Any] = {}
+
+    def with_structures(result: Any) -> str:
+        return structures_page(list(found.values()), result, result.fixed)
+
     with output_folder(output, ALL_OUTPUTS, sources) as stage:
         if contours:  # a fault in them shows before the fit
-            scans = {side: read_volume(inputs[side], name=f"{side} image") for side in contours}
+            scans = read_volumes({side: inputs[side] for side in contours})
             sets = read_pair(contours, {side: scan.grid for side, scan in scans.items()}, None)
             paired(*sets)
+            inputs = inputs | scans
         result = register(**inputs, **options)
         if contours:
-            found = compare_under(result, *sets)
-            page = structures_page(list(found.values()), result, result.fixed)
-        write_outputs(result, stage, page=page)
+            found |= compare_under(result, *sets)
+        write_outputs(result, stage, page=with_structures if contours else report_page)
     print(
         describe(result.summary),
         *describe_structures({k: c.figures for k, c in found.items()}),

@@ -10,7 +10,8 @@ from distributed import KilledWorker
 
 from lipreg.cohorts.table import Pair
 from lipreg.errors import OUT_OF_MEMORY, LipregError, is_out_of_memory
-from lipreg.io.images import locate, source_files
+from lipreg.io.images import source_files
+from lipreg.io.sources import locate
 
 _QUOTED = re.compile(r"""(?<!\w)('[^']*'|"[^"]*")(?!\w)""")
 # A list of series, with their UIDs and subfolders, and the name of one that is not there.

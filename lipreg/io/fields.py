@@ -6,11 +6,10 @@ import numpy as np
 
 from lipreg.errors import InputError
 from lipreg.geometry import Volume
-from lipreg.io import nifti
-from lipreg.io.atomic import staged_file
-from lipreg.io.images import ImageLike, image_suffix, read_stored, write_volume
+from lipreg.io.images import ImageLike, read_stored, write_volume
 from lipreg.io.paths import PathLike
 from lipreg.io.stored import RAS_SIGNS, check_finite
+from lipreg.io.streams import Stream
 
 
 def read_field(source: ImageLike, *, name: str = "displacement field") -> Volume:
@@ -30,16 +29,13 @@ def read_field(source: ImageLike, *, name: str = "displacement field") -> Volume
 
 
 def write_field(
-    path: PathLike, volume: Volume, *, convention: Literal["itk", "slicer"] = "itk"
+    path: PathLike, volume: Volume | Stream, *, convention: Literal["itk", "slicer"] = "itk"
 ) -> None:
     """Write LPS vectors for ITK and ANTs, or for 3D Slicer, which wants RAS ones in NIfTI."""
     if convention not in ("itk", "slicer"):
         raise InputError(f"convention must be 'itk' or 'slicer', not {convention!r}")
-    if volume.array.shape != (*volume.grid.shape, 3):
-        raise InputError(f"cannot write {path}: the array {volume.array.shape} is no field")
-    field = Volume(volume.array.astype(np.float32, copy=False), volume.grid)
-    if convention == "slicer" and image_suffix(path) in nifti.SUFFIXES:
-        with staged_file(path) as staged:
-            nifti.write_nifti(staged, field, ras_vectors=True)
-    else:
-        write_volume(path, field)
+    if isinstance(volume, Volume):
+        if volume.array.shape != (*volume.grid.shape, 3):
+            raise InputError(f"cannot write {path}: the array {volume.array.shape} is no field")
+        volume = Volume(volume.array.astype(np.float32, copy=False), volume.grid)
+    write_volume(path, volume, ras_vectors=convention == "slicer")

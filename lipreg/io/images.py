@@ -1,6 +1,7 @@
-"""Images in and out, whatever holds them."""
+"""Volumes in and out, whatever holds them."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +13,18 @@ from lipreg.errors import InputError
 from lipreg.geometry import Grid, Volume
 from lipreg.io import itk, nifti
 from lipreg.io.atomic import staged_file
-from lipreg.io.dicom import rtstruct, seg
-from lipreg.io.dicom.files import file_kind, holds_dicom
 from lipreg.io.dicom.series import Choice, DicomSeries, Series, open_cycle, open_series
 from lipreg.io.itk import to_sitk
-from lipreg.io.paths import PathLike, as_path, existing_path, output_suffix, suffix_of
-from lipreg.io.restack import WIDEST_GAP_MM, unsheared
-from lipreg.io.slabs import USUAL_MM
+from lipreg.io.paths import PathLike, existing_path, output_suffix, suffix_of
+from lipreg.io.restack import unsheared
+from lipreg.io.sources import (
+    dicom_source,
+    dicom_structures,
+    is_for_dicom,
+    locate,
+    source_files,
+    structures_at,
+)
 from lipreg.io.stored import (
     MAX_VOXELS,
     RAS_FLIP,
@@ -34,6 +40,7 @@ from lipreg.io.stored import (
     reverse_axes,
     stored_grid,
 )
+from lipreg.io.streams import Stream
 from lipreg.io.structures import StructureSet
 
 if TYPE_CHECKING:
@@ -70,6 +77,19 @@ def read_volume(source: ImageLike, *, name: str = "image") -> Volume:
     return Volume(np.require(stored.array, requirements=["C", "W"]), stored.grid)
 
 
+def read_volumes(sources: Mapping[str, ImageLike], name: str = "{} image") -> dict[str, Volume]:
+    """`read_volume` of each, side by side. `name` is filled with its key."""
+    from lipreg.cores import in_parallel  # it imports torch, which one image does not need
+
+    def read(key: str) -> Volume:
+        return read_volume(sources[key], name=name.format(key))
+
+    # The DICOM readers hold Python's lock, and hide the warnings of all threads.
+    is_dicom = any(dicom_source(source, name.format(key)) for key, source in sources.items())
+    volumes = list(map(read, sources)) if is_dicom else in_parallel(read, sources)
+    return dict(zip(sources, volumes, strict=True))
+
+
 def read_labels(
     source: ImageLike, space: Grid, name: str, side: str, *, is_mask: bool = False
 ) -> Volume:
@@ -90,36 +110,6 @@ def read_structures(source: ImageLike, name: str, space: Grid | None = None) -> 
     return found or StructureSet.of(read_volume(source, name=name), f"the {name}")
 
 
-def dicom_structures(source: Any, name: str, space: Grid | None = None) -> StructureSet | None:
-    """Those that the source names, if it is an RTSTRUCT or a SEG."""
-    if (located := dicom_source(source, name)) is None:
-        return None
-    path, names, label = located
-    if (kind := file_kind(path, label)) == rtstruct.KIND:
-        slice_mm = float(space.oriented().spacing[0]) if space else np.inf
-        found = rtstruct.read_rtstruct(
-            path, label, slice_mm if slice_mm <= WIDEST_GAP_MM else USUAL_MM
-        )
-    elif kind in seg.KINDS:
-        found = seg.read_seg(path, label)
-    else:
-        return None
-    return found if names is None else found.chosen(str(names), label)
-
-
-def dicom_source(source: Any, name: str) -> tuple[Path, Choice, str] | None:
-    """The path, the choice in it and the label of a source that is for the DICOM readers."""
-    if not isinstance(source, str | os.PathLike | DicomSeries):
-        return None
-    location, choice = locate(source)
-    path = existing_path(location, name)
-    is_other = suffix_of(path, (*nifti.SUFFIXES, *nifti.PAIR_SUFFIXES, *itk.FORMATS))
-    # Siemens and others name DICOM files .img too.
-    if is_other and not path.is_dir() and not (is_other == ".img" and _lacks_header(path)):
-        return None
-    return (path, choice, f"{name} {path}") if holds_dicom(path) else None
-
-
 def read_with_series(
     source: ImageLike, name: str, *, dose: bool = False
 ) -> tuple[Volume, Series | None]:
@@ -128,14 +118,6 @@ def read_with_series(
         return read_volume(source, name=name), None
     with open_series(*found, dose=dose) as series:
         return series.read(), series
-
-
-def read_reference(source: Any, name: str) -> Series:
-    """The headers of the series to which a DICOM output will belong."""
-    if (found := dicom_source(source, name)) is None:
-        raise InputError(f"a DICOM output needs its patient and study: the {name} must be DICOM")
-    with open_series(*found) as series:
-        return series
 
 
 def read_phases(source: ImageLike, *, name: str = "4D image") -> list[Volume]:
@@ -157,32 +139,27 @@ def image_suffix(path: PathLike) -> str:
     return output_suffix(path, (*nifti.SUFFIXES, ".nrrd", ".mha", ".mhd"))
 
 
-def write_volume(path: PathLike, volume: Volume) -> None:
+def write_volume(path: PathLike, volume: Volume | Stream, *, ras_vectors: bool = False) -> None:
     """Write a scalar or (k, j, i, 3) vector volume atomically, in the format of its suffix."""
-    write = nifti.write_nifti if image_suffix(path) in nifti.SUFFIXES else itk.write_itk
-    if volume.array.shape not in (volume.grid.shape, (*volume.grid.shape, 3)):
-        raise InputError(f"cannot write an array {volume.array.shape} on {volume.grid.shape}")
+    is_nifti = image_suffix(path) in nifti.SUFFIXES
+    if isinstance(volume, Volume):
+        if volume.array.shape not in (volume.grid.shape, (*volume.grid.shape, 3)):
+            raise InputError(f"cannot write an array {volume.array.shape} on {volume.grid.shape}")
+        volume = Volume(plain_numbers(volume.array, "image"), volume.grid)
     with staged_file(path) as staged:
-        write(staged, Volume(plain_numbers(volume.array, "image"), volume.grid))
-
-
-def source_files(source: object) -> list[Path]:
-    """The files or folders on disk behind an image or landmark source; none for one in memory."""
-    if hasattr(source, "file_map"):  # nibabel loads voxels from its files on demand
-        return [Path(part.filename) for part in source.file_map.values() if part.filename]
-    if not isinstance(source, str | os.PathLike | DicomSeries):
-        return []
-    path = as_path(locate(source)[0])
-    if os.path.isfile(path) and (pair := nifti.pair_files(path)):
-        return [path, *(other for other in pair if other != path and other.exists())]
-    has_header = suffix_of(path, itk.FORMATS) and os.path.isfile(path)
-    return [path, *itk.data_files(path)] if has_header else [path]
+        if is_nifti:
+            stream = volume if isinstance(volume, Stream) else Stream.of(volume)
+            nifti.write_nifti(staged, stream, ras_vectors=ras_vectors)
+        else:
+            itk.write_itk(staged, volume.volume() if isinstance(volume, Stream) else volume)
 
 
 def read_stored(source: ImageLike, name: str) -> tuple[Stored, str]:
     """Decode any source, and give the words with which messages refer to it."""
     if isinstance(source, str | os.PathLike | DicomSeries):
-        stored, name = _read_path(source, name), f"{name} {as_path(locate(source)[0])}"
+        location, choice = locate(source)
+        path = existing_path(location, name)
+        stored = _read_path(path, choice, name := f"{name} {path}")
     elif isinstance(source, Volume):
         check_size(source.array.shape[2::-1] + source.array.shape[3:], name)
         if source.array.shape[:3] != source.grid.shape:
@@ -209,26 +186,12 @@ def read_stored(source: ImageLike, name: str) -> tuple[Stored, str]:
     return stored, name
 
 
-def locate(source: Any) -> tuple[PathLike, Choice]:
-    """Split `FOLDER#3` or `FILE#name` into a path and a choice, unless a path has that name."""
-    if isinstance(source, DicomSeries):
-        return source.folder, source.series
-    text = path = os.fspath(source)
-    while not os.path.exists(as_path(path)):
-        if not (path := path.rpartition("#")[0]):
-            return source, None
-    return (source, None) if path == text else (path, text[len(path) + 1 :])
-
-
-def _read_path(source: PathLike | DicomSeries, name: str) -> Stored:
-    location, choice = locate(source)
-    path = existing_path(location, name)
-    label = f"{name} {path}"
-    if found := dicom_source(source, name):
-        if structures := dicom_structures(source, name):
+def _read_path(path: Path, choice: Choice, label: str) -> Stored:
+    if is_for_dicom(path):
+        if structures := structures_at(path, choice, label, None):
             volume = structures.label_map(None, label)
         else:
-            with open_series(*found) as series:
+            with open_series(path, choice, label) as series:
                 volume = series.read()
         return Stored(volume.array, volume.grid)
     if choice is not None:
@@ -239,11 +202,6 @@ def _read_path(source: PathLike | DicomSeries, name: str) -> Stored:
         return itk.read_itk(path, label)
     known = ", ".join((*nifti.SUFFIXES, *itk.FORMATS, ".hdr"))
     raise InputError(f"{label} is in no format that lipreg reads: {known} or DICOM")
-
-
-def _lacks_header(path: Path) -> bool:
-    pair = nifti.pair_files(path)
-    return not (pair and pair[0].exists())
 
 
 def _from_array(array: Any, affine: Any, label: str) -> Stored:

@@ -1,16 +1,18 @@
 """NIfTI by nibabel, through ISA-L's gzip, which is several times as fast as Python's."""
 
-import os
 import zlib
+from functools import partial
+from io import BytesIO
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import igzip, igzip_threaded, isal_zlib
+from isal import igzip, isal_zlib
 
 from lipreg.errors import InputError
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid
+from lipreg.io.gzipped import is_gzip, write_pieces
 from lipreg.io.itk import analyze_grid
 from lipreg.io.paths import suffix_of
 from lipreg.io.stored import (
@@ -24,19 +26,20 @@ from lipreg.io.stored import (
     shear_of,
     stored_grid,
 )
+from lipreg.io.streams import Stream
 
 SUFFIXES = (".nii.gz", ".nii")
 PAIR_SUFFIXES = (".hdr", ".img", ".img.gz")  # of NIfTI in two files, and of Analyze
 
 _RAS_INTENT, _LPS_INTENT = 1006, 1007
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; no unit means millimetres
+_PIECE_BYTES = 2**22
 _READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error)
 
 
 def read_nifti(path: Path, label: str) -> Stored:
     from nibabel import Nifti1Header, Nifti2Header
     from nibabel.spatialimages import HeaderDataError
-    from nibabel.volumeutils import array_from_file
 
     head, body = pair_files(path) or (path, path)
     if not (head.is_file() and body.is_file()):
@@ -61,7 +64,8 @@ def read_nifti(path: Path, label: str) -> Stored:
                 grid = _grid_as_itk(header, size, label)
             if prod(size) * dtype.itemsize > MOST_COMPRESSION * body.stat().st_size:
                 raise EOFError
-            raw = array_from_file(size, dtype, file, offset, mmap=False)
+            file.seek(offset)
+            raw = _voxels(file, size, dtype)
             file.read(1)  # gzip's checksum is verified at the end of the stream
         if not np.isfinite(header["scl_inter"]):
             header["scl_inter"] = 0
@@ -106,41 +110,41 @@ def from_nibabel(image: Any, label: str) -> Stored:
     return _stored(array, grid, image.header) if is_nifti else Stored(reverse_axes(array), grid)
 
 
-def write_nifti(path: Path, volume: Volume, *, ras_vectors: bool = False) -> None:
-    """Slice by slice, since `nibabel.save` needs to seek, which the threaded gzip cannot."""
+def write_nifti(path: Path, volume: Stream, *, ras_vectors: bool = False) -> None:
+    """Slab by slab, since `nibabel.save` needs the whole array and compresses on one core."""
     from nibabel import Nifti1Header
 
-    array, is_field = volume.array, volume.array.ndim == 4
+    is_field = len(volume.components) == 3
     header = Nifti1Header()
     header.set_data_shape(volume.grid.shape[::-1] + ((1, 3) if is_field else ()))
-    header.set_data_dtype(array.dtype)
+    header.set_data_dtype(volume.dtype)
     header.set_xyzt_units("mm")
     # With this code ITK prefers the sform, as nibabel does; the qform is less precise.
     header.set_qform(ras_affine(volume.grid), "scanner")
     header.set_sform(ras_affine(volume.grid), "scanner")
     if is_field:
         header.set_intent(_RAS_INTENT if ras_vectors else _LPS_INTENT)
-    with _open_for_writing(path) as file:
-        header.write_to(file)
-        for axis, component in enumerate(np.moveaxis(array, 3, 0) if is_field else [array]):
-            negate = ras_vectors and RAS_SIGNS[axis] < 0
-            for plane in component:
-                file.write(np.ascontiguousarray(-plane if negate else plane).data.cast("B"))
+    header.write_to(head := BytesIO())
 
+    def voxels(axis: int, rows: slice) -> np.ndarray:
+        values = volume.components[axis](rows)
+        return -values if ras_vectors and RAS_SIGNS[axis] < 0 else values
 
-def _is_gzip(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+    slabs = [partial(voxels, *piece) for piece in volume.pieces]
+    write_pieces(path, [lambda: np.frombuffer(head.getvalue(), np.uint8), *slabs])
 
 
 def _open_for_reading(path: Path) -> Any:
-    return igzip.open(path) if _is_gzip(path) else path.open("rb")
+    return igzip.open(path) if is_gzip(path) else path.open("rb")
 
 
-def _open_for_writing(path: Path) -> Any:
-    if not _is_gzip(path):
-        return path.open("wb")
-    # Level 0 is no faster and makes floats larger; higher levels gain next to nothing.
-    return igzip_threaded.open(path, "wb", compresslevel=1, threads=min(os.cpu_count() or 1, 4))
+def _voxels(file: Any, size: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """In pieces, straight into an array. nibabel would fill two buffers of its size."""
+    data = np.empty(prod(size) * dtype.itemsize, np.uint8)
+    for start in range(0, len(data), _PIECE_BYTES):
+        if file.readinto(piece := data[start : start + _PIECE_BYTES]) != len(piece):
+            raise EOFError
+    return data.view(dtype).reshape(size, order="F")
 
 
 def _mm_per_unit(header: Any) -> float:

@@ -7,7 +7,6 @@ from itertools import product
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lipreg.cores import in_parallel
 from lipreg.geometry import Grid, Volume
 
 # The temporaries of so many voxels stay in the cache, and their memory is reused without faults.
@@ -45,6 +44,8 @@ class Stream:
 
     def volume(self) -> Volume:
         """All of it. A field lies by component in memory."""
+        from lipreg.cores import in_parallel  # it imports torch, which reading does not need
+
         array = np.empty((len(self.components), *self.grid.shape), self.dtype)
 
         def fill(piece: tuple[int, slice]) -> None:
