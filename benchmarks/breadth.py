@@ -82,6 +82,16 @@ def features(pair: Path) -> dict[str, tuple[Call | None, str | None, Call | None
             None,
         ),
         "report": (partial(result.save_report, "report.html"), None, None),
+        "followup": (
+            partial(lipreg.followup, moving, fixed),
+            "followup moving.nii.gz fixed.nii.gz -o followup",
+            None,
+        ),
+        "register_phases, three phases": (
+            partial(lipreg.register_phases, [fixed, moving, moving]),
+            f"phases {both} moving.nii.gz -o phases",
+            None,
+        ),
         "cohort of one pair": (
             partial(lipreg.cohort, "pairs.csv", "first"),
             "cohort pairs.csv -o second",

@@ -12,6 +12,7 @@ type Box = tuple[slice, ...]
 AXIAL = np.eye(3)[:, ::-1]
 # Cells of a lattice that are shorter than this are halves of the cells that were fitted.
 HALVED_BELOW_MM = 2.7
+SCATTERED = 20_000  # points that stand for a mask
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,11 @@ class Grid:
         """The same voxels after a rigid motion."""
         return Grid(self.shape, matrix @ self.affine)
 
-    def covering(self, points: np.ndarray, margin: int = 0) -> "Grid":
+    def covering(self, points: np.ndarray) -> "Grid":
         """The box of these voxels, continued without end, that holds (N, 3) points."""
         reach = self.to_index(points).round(3)
-        start = np.floor(reach.min(0)) - margin
-        return self.subgrid(start, 1, np.ceil(reach.max(0)) + margin + 1 - start)
+        start = np.floor(reach.min(0))
+        return self.subgrid(start, 1, np.ceil(reach.max(0)) + 1 - start)
 
     def cell_centres(self) -> "Grid":
         """The grid of the middles of the cells that have these voxels for corners."""
@@ -190,6 +191,15 @@ def halved_cells(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def voxels_in(mm: float, spacing: np.ndarray) -> np.ndarray:
     """The nearest whole number of voxels in `mm` along each axis, at least one."""
     return np.maximum(mm / spacing + 0.499, 1).astype(int)
+
+
+def scattered(mask: Volume) -> np.ndarray:
+    """(N, 3) voxel centres spread evenly through a non-empty mask."""
+    for strides in (np.maximum(np.array(mask.grid.shape) // 80, 1), (1, 1, 1)):
+        sparse = mask.crop(tuple(slice(None, None, stride) for stride in strides))
+        if len(found := np.argwhere(sparse.array)) > 1000:
+            break
+    return sparse.grid.to_world(found[np.random.default_rng(0).permutation(len(found))[:SCATTERED]])
 
 
 def bounding_box(mask: Volume, margin_mm: float = 0.0) -> Box:

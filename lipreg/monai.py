@@ -11,6 +11,7 @@ import torch
 from lipreg.anatomy.kinds import default_fill
 from lipreg.api.register import register
 from lipreg.api.result import Result
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError, LipregError
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.resample import resample
@@ -20,6 +21,7 @@ from lipreg.io.converters import (
     as_sitk_transform,
     ddf_of,
     field_of,
+    in_order,
     is_sealed,
     sealed,
 )
@@ -28,6 +30,7 @@ from lipreg.io.fields import read_field
 from lipreg.io.images import ImageLike, read_volume, to_sitk
 from lipreg.io.labels import looks_like_labels
 from lipreg.io.stored import RAS_FLIP, as_numpy, check_finite, make_grid, ras_affine
+from lipreg.io.streams import thin_slabs
 from lipreg.registration.settings import Settings
 from lipreg.registration.summary import scalars
 
@@ -66,6 +69,7 @@ class Register(Transform):
         Settings.of(**options)
         self.options = options
 
+    @sharing_cores()
     def __call__(  # type: ignore[override]
         self,
         fixed: MetaTensor,
@@ -79,6 +83,7 @@ class Register(Transform):
         result = self.fit(fixed, moving, fixed_mask, moving_mask, rigid, fixed_labels)
         return _outputs(result, fixed, moving)
 
+    @sharing_cores()
     def fit(
         self,
         fixed: MetaTensor,
@@ -157,6 +162,7 @@ class Registerd(MapTransform):
         keys = [key for key in (*self.inputs, *self.further) if key is not None]
         super().__init__(keys, allow_missing_keys)
 
+    @sharing_cores()
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         fixed_key, moving_key, _, moving_mask_key, *_ = self.inputs
         further = {key: f"{self.warped_key}_{key}" for key in self.further if key in data}
@@ -195,6 +201,7 @@ class Registerd(MapTransform):
         return sample
 
 
+@sharing_cores()
 def ddf_to_itk(ddf: MetaTensor, *, moving: MetaTensor | None = None) -> sitk.Image:
     """A (3, I, J, K) ddf as a vector image in LPS mm, which `sitk.WriteImage` saves for ITK.
 
@@ -203,16 +210,19 @@ def ddf_to_itk(ddf: MetaTensor, *, moving: MetaTensor | None = None) -> sitk.Ima
     return to_sitk(_field(ddf, moving))
 
 
+@sharing_cores()
 def ddf_to_sitk_transform(
     ddf: MetaTensor, *, moving: MetaTensor | None = None
 ) -> sitk.DisplacementFieldTransform:
     return as_sitk_transform(_field(ddf, moving))
 
 
+@sharing_cores()
 def ddf_to_flow_field(ddf: MetaTensor, *, moving: MetaTensor | None = None) -> "FlowField":
     return as_flow_field(_field(ddf, moving))
 
 
+@sharing_cores()
 def itk_to_ddf(field: ImageLike, *, like: MetaTensor | None = None) -> MetaTensor:
     """A displacement file or vector image as a ddf, on its own grid or on that of `like`."""
     vectors = read_field(field)
@@ -237,10 +247,32 @@ def _outputs(result: Result, fixed: MetaTensor, moving: MetaTensor) -> dict[str,
         image = resample(image, _window(result), fill=air)
         placed = _image([image], fixed, moving)
     warped = resample(image, grid, result.deformation, fill=None)
-    vectors = ddf_of(result.deformation.dense(grid), image.grid)
+    vectors = _ddf(result.deformation, grid, image.grid)
     ddf = _tensor(vectors if image.grid.matches(grid) else sealed(vectors), grid, fixed)
     ddf.meta[PLACEMENT] = torch.from_numpy(image.grid.affine @ np.linalg.inv(grid.affine))
     return {"warped": _image([warped], fixed, moving), "ddf": ddf, "moving": placed}
+
+
+def _ddf(deformation: Deformation, grid: Grid, moving: Grid) -> np.ndarray:
+    """`ddf_of` the dense field, computed slab by slab in the order in which MONAI holds it."""
+    ddf = np.empty((3, *grid.shape[::-1]), np.float32)
+    lattice = deformation.lattice.oriented(grid.direction[:, ::-1])
+    nodes = np.empty((3, *lattice.grid.shape), np.float32)
+    for component, out in zip(np.moveaxis(lattice.array, -1, 0), nodes, strict=True):
+        in_order(component, out)
+    turned = Deformation(Volume(np.moveaxis(nodes, 0, -1), lattice.grid), deformation.pose)
+
+    def fill(columns: slice) -> None:
+        # Indices count from the slab's first column on both grids.
+        own, there = (
+            g.subgrid((0, 0, columns.start), 1, (*g.shape[:2], columns.stop - columns.start))
+            for g in (grid, moving)
+        )
+        vectors = turned.on(own.oriented(own.direction[:, ::-1]), dtype=torch.float64).float()
+        ddf[:, columns] = ddf_of(Volume(vectors.numpy().T, own), there)
+
+    in_parallel(fill, thin_slabs(ddf.shape[1:]))
+    return ddf
 
 
 def _window(result: Result) -> Grid:
@@ -304,7 +336,7 @@ def _is_lps(tensor: MetaTensor) -> bool:
 def _channels(tensor: MetaTensor, name: str) -> list[Volume]:
     grid = _grid(tensor, name)
     array = as_numpy(tensor.as_tensor(), name).reshape(-1, *tensor.shape[-3:])
-    return [read_volume(Volume(np.ascontiguousarray(c.T), grid), name=name) for c in array]
+    return [read_volume(Volume(in_order(c.T), grid), name=name) for c in array]
 
 
 def _volume(tensor: MetaTensor, name: str) -> Volume:
@@ -334,7 +366,9 @@ def _field(ddf: MetaTensor, moving: MetaTensor | None) -> Volume:
 
 def _image(channels: list[Volume], fixed: MetaTensor, source: MetaTensor) -> MetaTensor:
     """Channels as a tensor that has a channel axis if `source` does, and is saved by its name."""
-    array = np.stack([channel.array.T for channel in channels])
+    array = np.empty((len(channels), *channels[0].grid.shape[::-1]), channels[0].array.dtype)
+    for channel, out in zip(channels, array, strict=True):
+        in_order(channel.array.T, out)
     tensor = _tensor(array if source.ndim == 4 else array[0], channels[0].grid, fixed)
     if "filename_or_obj" in source.meta:
         tensor.meta["filename_or_obj"] = source.meta["filename_or_obj"]

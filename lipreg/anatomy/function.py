@@ -1,13 +1,16 @@
 """Tissue mechanics from a field, and lung function from two aligned CTs."""
 
 import numpy as np
-from torch import Tensor
+import torch
 
+from lipreg.cores import in_parallel
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.filters import blur, coarsened
 from lipreg.fields.jacobians import differences, stretches
-from lipreg.fields.sampling import as_tensor
+from lipreg.fields.sampling import CPU, as_tensor, rows_of, values_at
+from lipreg.fields.spreading import spread
 from lipreg.geometry import Grid, Volume
+from lipreg.io.streams import Stream, thin_slabs
 
 # Galbán et al. 2012.
 EMPHYSEMA_HU, AIR_TRAPPING_HU = -950, -856
@@ -24,27 +27,31 @@ BESIDE_SLIP_MM, OTHER_TISSUE_WEIGHT = 6.0, 1e-3
 def principal_stretches(deformation: Deformation, grid: Grid) -> np.ndarray:
     """(*grid.shape, 3) singular values of J, from the largest to the smallest."""
     lattice = deformation.lattice.crop(deformation.lattice.grid.box_round(grid, 1))
-    along_axes = as_tensor(np.moveaxis(lattice.array @ lattice.grid.direction, -1, 0), dtype=float)
-    steps = zip(differences(along_axes, central=True), lattice.grid.spacing, strict=True)
-    values = stretches([change / spacing for change, spacing in steps]).float().movedim(0, -1)
-    return Deformation(Volume(values.numpy(), lattice.grid)).dense(grid).array
+    values = np.empty((3, *lattice.grid.shape), np.float32)
+
+    def fill(rows: slice) -> None:
+        start = max(rows.start - 1, 0)
+        near = lattice.array[start : rows.stop + 1] @ lattice.grid.direction
+        changes = differences(as_tensor(np.moveaxis(near, -1, 0), dtype=float), central=True)
+        own = slice(rows.start - start, rows.stop - start)
+        steps = zip(changes, lattice.grid.spacing, strict=True)
+        values[:, rows] = stretches([change[:, own] / spacing for change, spacing in steps]).numpy()
+
+    in_parallel(fill, thin_slabs(lattice.grid.shape, 2**17))
+    return Deformation(Volume(np.moveaxis(values, 0, -1), lattice.grid)).dense(grid).array
 
 
-def beside_slip(maps: list[np.ndarray], mask: Volume, slipping: np.ndarray) -> list[np.ndarray]:
-    """`maps`, with their values where tissue is `slipping` taken from the tissue beside it."""
-    if not (slipping & mask.array).any():
-        return maps
-    weight = as_tensor(~slipping) * as_tensor(mask.array).clamp_(min=OTHER_TISSUE_WEIGHT)
-    total = _smoothed(weight, mask.grid, BESIDE_SLIP_MM)
-    replaced = slipping & (total > 0).numpy()
-    return [
-        np.where(
-            replaced,
-            (_smoothed(as_tensor(values) * weight, mask.grid, BESIDE_SLIP_MM) / total).numpy(),
-            values,
-        )
-        for values in maps
-    ]
+def mend_slip(maps: list[np.ndarray], mask: Volume, slipping: np.ndarray) -> None:
+    """Where the mask's tissue is `slipping`, give `maps` the values of the tissue beside it."""
+    if not len(flat := np.flatnonzero(slipping & mask.array)):
+        return
+    voxels = np.unravel_index(flat, mask.grid.shape)
+    weight = np.where(mask.array, np.float32(1), np.float32(OTHER_TISSUE_WEIGHT))
+    weight[slipping] = 0
+    means = _weighted_sums(maps, weight, mask.grid, BESIDE_SLIP_MM)
+    total, *sums = values_at(means, mask.grid.to_world(np.transpose(voxels))).T
+    for values, own in zip(maps, sums, strict=True):
+        values[voxels] = np.divide(own, total, out=values[voxels], where=total > 0)
 
 
 def density_ventilation(inhale: np.ndarray, exhale: np.ndarray, mask: Volume) -> np.ndarray:
@@ -52,13 +59,15 @@ def density_ventilation(inhale: np.ndarray, exhale: np.ndarray, mask: Volume) ->
 
     It takes tissue mass as conserved: 1000 (H_in - H_ex) / (H_ex (1000 + H_in)).
     """
-    weight = as_tensor(mask.array & (np.maximum(inhale, exhale) < AERATED_HU[1]))
-    total, *sums = (
-        _smoothed(values, mask.grid, DENSITY_BLUR_MM)
-        for values in (weight, as_tensor(inhale) * weight, as_tensor(exhale) * weight)
-    )
-    full, empty = ((part / total.clamp(min=1e-6)).clamp(*AERATED_HU) for part in sums)
-    return (1000 * (full - empty) / (empty * (1000 + full))).numpy()
+    weight = mask.array & (inhale < AERATED_HU[1]) & (exhale < AERATED_HU[1])
+    sparse = _weighted_sums([inhale, exhale], weight, mask.grid, DENSITY_BLUR_MM)
+
+    def slab(rows: slice) -> np.ndarray:
+        total, *sums = spread(sparse, rows_of(mask.grid, rows), CPU, torch.float32)
+        full, empty = ((part / total.clamp(min=1e-6)).clamp_(*AERATED_HU) for part in sums)
+        return (1000 * (full - empty) / (empty * (1000 + full))).numpy()
+
+    return Stream(mask.grid, [slab]).volume().array
 
 
 def median_below(values: np.ndarray, level: float) -> np.ndarray:
@@ -82,6 +91,13 @@ def parametric_response(inhale: np.ndarray, exhale: np.ndarray) -> np.ndarray:
     return np.array([[0, 0, 0], [0, 1, 2], [0, 4, 3]], np.uint8)[inhale, exhale]
 
 
-def _smoothed(values: Tensor, grid: Grid, sigma_mm: float) -> Tensor:
-    sparse = coarsened(grid, sigma_mm / 2)
-    return blur(blur(values, grid, sigma_mm, sparse), sparse, 0.0, grid)
+def _weighted_sums(
+    maps: list[np.ndarray], weight: np.ndarray, grid: Grid, sigma_mm: float
+) -> Volume:
+    """On fewer voxels: the blurred `weight`, and then each of the maps under it, as channels."""
+    sparse, product = coarsened(grid, sigma_mm / 2), np.empty(grid.shape, np.float32)
+    sums = [
+        blur(as_tensor(np.multiply(values, weight, out=product)), grid, sigma_mm, sparse)
+        for values in (np.ones(1, np.float32), *maps)
+    ]
+    return Volume(torch.stack(sums).movedim(0, -1).numpy(), sparse)

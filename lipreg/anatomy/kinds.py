@@ -11,7 +11,8 @@ def default_fill(image: Volume, labels: bool) -> float:
     if labels or image.array.min() > -500:
         return 0.0
     sample = image.array[::4, ::4, ::4]
-    if np.mean(sample == 0) > 0.2 and np.mean(sample < -900) < 0.01:  # a subtraction
+    # A subtraction peaks at 0 and reaches below -500, as CT does, but it shows no air.
+    if np.mean(sample == 0) > 0.2 and np.mean(sample < -900) < 0.01:
         return 0.0
     # A tightly cropped or masked CT lacks the soft tissue by which CT is recognised.
     is_ct = hounsfield_offset(image) == 0 or np.median(sample) < -400

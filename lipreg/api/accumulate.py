@@ -12,11 +12,12 @@ from lipreg.api.imported import EVERYWHERE, open_transform
 from lipreg.api.phase_files import saved_cycle
 from lipreg.api.phases import Cycle, listed
 from lipreg.api.result import Result
-from lipreg.api.structures import PROBES, uncertainty_among
+from lipreg.api.structures import PROBES, check_lies_on, uncertainty_among
 from lipreg.api.target import dose_transform
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError
 from lipreg.fields.resample import check_overlap, resample
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid, Volume, scattered
 from lipreg.io.dicom.derived import NATURE, write_dose
 from lipreg.io.dicom.objects import check_reference
 from lipreg.io.dicom.series import Series
@@ -32,12 +33,10 @@ from lipreg.io.images import (
 )
 from lipreg.io.paths import PathLike
 from lipreg.io.sources import dicom_source, read_reference
-from lipreg.io.stored import check_frame
 from lipreg.io.structures import HALF, Structure
 from lipreg.io.tables import write_table
 from lipreg.report.charts import ticks
 from lipreg.report.dose import dose_pages
-from lipreg.report.planes import scattered
 
 type Transform = Result | PathLike | None
 
@@ -71,6 +70,7 @@ class Accumulation:
         rows = zip(self.table, self.structures, strict=True)
         return {"dose": doses} | {row["structure"]: h.percent_at(doses) for row, (_, h) in rows}
 
+    @sharing_cores()
     def save(self, folder: PathLike) -> list[str]:
         """Write the files of `lipreg accumulate`, and return their names."""
         names = [*(FIGURES if self.table else ()), *([RTDOSE] if self.reference else ()), IMAGE]
@@ -96,6 +96,7 @@ class Accumulation:
         return names
 
 
+@sharing_cores()
 def accumulate(
     doses: Sequence[ImageLike] | ImageLike,
     transforms: Sequence[Transform] | Cycle | Transform = None,
@@ -132,14 +133,15 @@ def accumulate(
         given = read_structures(structures, "structure set", grid)
         if not (found := given.solids):
             raise InputError("the structure set holds no closed contour")
-        check_frame(given.provenance, grid, "the structure set", "reference")
-        check_overlap(given.extent(), grid, "the structure set", "reference")
+        check_lies_on(given, grid, "the structure set", "reference")
         for one in fitted:
             one.check_drawn_on(given.provenance, "fixed", "the structure set")
 
     total, series, grids = np.zeros(grid.shape, np.float32), [], []
     for number, (source, result, share) in enumerate(zip(sources, results, shares, strict=True), 1):
-        dose, own = _read_dose(source, name := f"dose {number}")
+        name = f"dose {number}"
+        if number == 1 or source is not sources[number - 2]:  # a cycle may have just one
+            dose, own = _read_dose(source, name)
         if result:
             result.check_drawn_on(dose.grid.provenance, "moving", name)
             carried = result.warp_volume(dose, grid=grid, fill=0.0, name=name)
@@ -161,18 +163,22 @@ def accumulate(
         check_reference(reference)
     else:
         reference = None
-    table, histograms, summed = [], [], Volume(total, grid)
-    for structure in found:
+    summed = Volume(total, grid)
+
+    def measured(structure: Structure) -> tuple[Histogram, dict[str, Any]] | None:
         volume = structure.shares()
         if not len(points := scattered(Volume(volume.array > HALF, volume.grid))[:PROBES]):
-            continue
-        histograms.append((structure, histogram := Histogram.of(summed, volume)))
+            return None
+        histogram = Histogram.of(summed, volume)
         is_own = structure.name != "dose" and sum(s.name == structure.name for s in found) == 1
-        table.append(
+        return histogram, (
             {"structure": structure.name if is_own else f"{structure.name} ({structure.number})"}
             | histogram.figures(prescription, in_gray=unit == "Gy")
             | _coverage(points, grid, results, grids)
         )
+
+    kept = [(s, *pair) for s, pair in zip(found, in_parallel(measured, found), strict=True) if pair]
+    table, histograms = [row for *_, row in kept], [(s, histogram) for s, histogram, _ in kept]
     files += [file for source in (*sources, like, structures) for file in source_files(source)]
     files += [file for one in (*series, reference) if one for file in one.files]
     how = dose_transform(fitted)

@@ -11,6 +11,7 @@ from lipreg.api.imported import open_transform
 from lipreg.api.result import OTHER_SIDE, Result
 from lipreg.api.structures import Moved, carry_structures, label_map_of, uncertainty_among
 from lipreg.api.target import Target
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError
 from lipreg.geometry import Volume
 from lipreg.io.atomic import staged_file
@@ -37,6 +38,7 @@ class Carried(NamedTuple):
     moved: Sequence[Moved] = ()
 
 
+@sharing_cores()
 def apply(
     transform: Result | PathLike,
     source: ImageLike | PointsLike,
@@ -70,6 +72,7 @@ def apply(
     return (values, carried.uncertainty) if return_uncertainty else values
 
 
+@sharing_cores()
 def carry(
     transform: Result | PathLike,
     source: Any,

@@ -1,27 +1,26 @@
 """Each structure of the fixed image against its partner in the moving one, as TG-132 asks."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from lipreg.api.result import Result
-from lipreg.api.structures import uncertainty_among
+from lipreg.api.structures import check_lies_on, uncertainty_among
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError
 from lipreg.fields.agreement import Patch, dice, surface_distances
 from lipreg.fields.deformation import Deformation
 from lipreg.fields.figures import outside_tolerance
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.regions import Carrier, shares_on
-from lipreg.fields.resample import check_overlap, mask_on
+from lipreg.fields.resample import mask_on
 from lipreg.fields.sampling import CPU
-from lipreg.geometry import Grid, Volume, bounding_box
+from lipreg.geometry import Grid, Volume, bounding_box, scattered
 from lipreg.io.images import ImageLike, read_structures
 from lipreg.io.stored import check_frame
 from lipreg.io.structures import HALF, Structure, StructureSet, millilitres, plain_name
 from lipreg.nn import full_precision
-from lipreg.report.planes import scattered
 from lipreg.report.structures import Comparison
 
 FIGURES = (
@@ -44,10 +43,10 @@ def read_pair(
         sets.append(found := read_structures(source, name, images.get(side)))
         if result:
             result.check_drawn_on(found.provenance, side, f"the {name}")
-        if side in images:
+        if side == "fixed" and found.grid and side in images:  # it brings its own grid
             check_frame(found.provenance, images[side], f"the {name}", side)
-            if found.solids and not (side == "fixed" and found.grid):
-                check_overlap(found.extent(), images[side], f"the {name}", side)
+        elif side in images:
+            check_lies_on(found, images[side], f"the {name}", side)
     fixed, moving = sets
     return fixed, moving
 
@@ -95,7 +94,7 @@ def compare(
     defined: Volume,
     image: Grid | None,
     result: Result | None,
-) -> Iterator[tuple[int | str, Comparison]]:
+) -> dict[int | str, Comparison]:
     """`defined` is where the field holds, and `image` the fixed image's grid."""
     partners = paired(fixed, moving)
     if (grid := fixed.grid or image) is None:
@@ -104,7 +103,9 @@ def compare(
         grid = own.subgrid(-margins, 1, own.shape + 2 * margins)
     grid = grid.oriented(deformation.lattice.grid.direction)
     carriers = {"before": Carrier(None, grid), "carried": Carrier(deformation, grid)}
-    for key, (own_structure, partner) in partners.items():
+
+    @full_precision(CPU)
+    def compared(own_structure: Structure | None, partner: Structure | None) -> Comparison:
         patches = dict.fromkeys(("fixed", *carriers), _NOTHING)
         figures: dict[str, Any] = dict.fromkeys(FIGURES)
         if own_structure:
@@ -135,9 +136,13 @@ def compare(
         if mask := masks.get("fixed") or masks.get("carried"):
             figures |= _field_figures(mask, grid, deformation, result)
         figures["outside_tolerance"] = outside_tolerance(figures)
-        yield key, Comparison(structure.name, structure.colour, figures, masks)
+        return Comparison(structure.name, structure.colour, figures, masks)
+
+    found = in_parallel(lambda pair: compared(*pair), partners.values())
+    return dict(zip(partners, found, strict=True))
 
 
+@sharing_cores()
 def compare_under(
     result: Result, fixed: StructureSet, moving: StructureSet
 ) -> dict[int | str, Comparison]:
@@ -145,8 +150,7 @@ def compare_under(
     result.check_drawn_on(fixed.provenance, "fixed", "the fixed structure set")
     result.check_drawn_on(moving.provenance, "moving", "the moving structure set")
     everywhere = Volume(np.broadcast_to(True, grid.shape), grid)
-    with full_precision(CPU):
-        return dict(compare(fixed, moving, result.deformation, everywhere, grid, result))
+    return compare(fixed, moving, result.deformation, everywhere, grid, result)
 
 
 def _tight(patch: Patch, grid: Grid) -> Patch:

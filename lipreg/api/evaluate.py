@@ -11,6 +11,7 @@ from lipreg.api.comparison import compare, read_pair
 from lipreg.api.imported import EVERYWHERE, Imported, imported
 from lipreg.api.own_scans import own_scans
 from lipreg.api.result import OTHER_SIDE, Result, load, transform_file
+from lipreg.cores import both, sharing_cores
 from lipreg.errors import InputError
 from lipreg.fields.certificate import Exempt, prove
 from lipreg.fields.deformation import Deformation
@@ -22,13 +23,14 @@ from lipreg.geometry import Grid, Volume, mapped
 from lipreg.io import itk, nifti
 from lipreg.io.atomic import staged_file
 from lipreg.io.fields import read_field
-from lipreg.io.images import ImageLike, read_labels, read_volume, source_files
+from lipreg.io.images import ImageLike, read_labels, read_volumes, source_files
 from lipreg.io.paths import PathLike, output_suffix, suffix_of
 from lipreg.io.points import PointsLike, read_point_pairs, read_points
 from lipreg.nn import full_precision
 from lipreg.report.structures import Comparison, structures_page
 
 
+@sharing_cores()
 def evaluate(
     transform: Result | ImageLike,
     *,
@@ -62,7 +64,7 @@ def evaluate(
     if report is not None and fixed_labels is None:
         raise InputError("the report of an evaluation shows structures: give both sets of labels")
     deformation, defined, result = _open(transform)
-    grid, exempt = defined.grid, result and result.exempt
+    grid, exempt = defined.grid, result.exempt if result else None
     scans = _read_scans(result, {"fixed": fixed, "moving": moving})
     images = {side: scan.grid for side, scan in scans.items()}
     if result and not isinstance(result, Imported):
@@ -81,25 +83,31 @@ def evaluate(
             figures |= _landmark_figures(deformation, defined, images, points, point_units)
         if fixed_labels is not None and moving_labels is not None:
             sets = read_pair({"fixed": fixed_labels, "moving": moving_labels}, images, result)
-            found = dict(compare(*sets, deformation, defined, images.get("fixed"), result))
+            found = compare(*sets, deformation, defined, images.get("fixed"), result)
             figures |= _structure_figures(found)
             if report is not None:
                 given = transform, fixed_points, moving_points, fixed_labels, moving_labels, mask
                 _write_report(report, found, result, scans, (*given, fixed, moving))
-        gradient, fold_free = prove(deformation.lattice, within=grid)
-        strain = prove(deformation.lattice, exempt=exempt).max_strain if exempt else gradient
-        if deformation.pose is not None:
-            # With the pose's turn R, the gradient is R J - I, which is as long as J - Rᵀ.
-            gradient = prove(
-                deformation.lattice, exempt=Exempt(deformation.pose[:3, :3].T, None)
-            ).max_strain
-        return figures | {
-            "max_strain": strain,
-            "max_gradient": gradient,
-            "fold_free": fold_free,
-            "folded_voxels": 0 if fold_free else folded_voxels(deformation, grid),
-            **volume_change(deformation, Volume(np.broadcast_to(region, grid.shape), grid)),
-        }
+        inside = Volume(np.broadcast_to(region, grid.shape), grid)
+        proofs, change = both(
+            lambda: _proofs(deformation, grid, exempt), lambda: volume_change(deformation, inside)
+        )
+    return figures | proofs | dict(change)
+
+
+def _proofs(deformation: Deformation, grid: Grid, exempt: Exempt | None) -> dict[str, Any]:
+    gradient, fold_free = prove(deformation.lattice, within=grid)
+    strain = prove(deformation.lattice, exempt=exempt).max_strain if exempt else gradient
+    if deformation.pose is not None:
+        # With the pose's turn R, the gradient is R J - I, which is as long as J - Rᵀ.
+        turned = Exempt(deformation.pose[:3, :3].T, None)
+        gradient = prove(deformation.lattice, exempt=turned).max_strain
+    return {
+        "max_strain": strain,
+        "max_gradient": gradient,
+        "fold_free": fold_free,
+        "folded_voxels": 0 if fold_free else folded_voxels(deformation, grid),
+    }
 
 
 def _open(transform: Any) -> tuple[Deformation, Volume, Result | None]:
@@ -118,14 +126,10 @@ def _open(transform: Any) -> tuple[Deformation, Volume, Result | None]:
 
 
 def _read_scans(result: Result | None, sources: dict[str, ImageLike | None]) -> dict[str, Volume]:
-    scans = {}
-    for side, source in sources.items():
-        if source is not None:
-            scans[side] = read_volume(source, name=f"{side} image")
-            if result:
-                result.check_drawn_on(
-                    scans[side].grid.provenance, side, f"the image given as {side}"
-                )
+    scans = read_volumes({side: source for side, source in sources.items() if source is not None})
+    for side, scan in scans.items():
+        if result:
+            result.check_drawn_on(scan.grid.provenance, side, f"the image given as {side}")
     return scans
 
 

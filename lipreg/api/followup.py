@@ -54,6 +54,7 @@ class FollowUp:
         with owned_folder(folder, OUTPUTS, "registration", inputs=self.result.input_files) as stage:
             self.write(stage)
 
+    @sharing_cores()
     def write(self, stage: Path) -> None:
         """`save`, into a staging folder."""
         write_volume(stage / SUBTRACTION, self.difference)

@@ -16,10 +16,9 @@ from lipreg.fields.deformation import Deformation
 from lipreg.fields.inverse import inverse_points
 from lipreg.fields.resample import mask_on, nearest_at, resample
 from lipreg.fields.sampling import values_at
-from lipreg.geometry import Grid, Provenance, Volume, mapped
+from lipreg.geometry import Grid, Provenance, Volume, mapped, scattered
 from lipreg.io.dicom.reg import Registration, is_rigid, registration_in
 from lipreg.io.paths import PathLike
-from lipreg.report.planes import scattered
 
 # Stands in for an image that is not known: every point of a patient lies between its corners.
 EVERYWHERE = Grid(

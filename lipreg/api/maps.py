@@ -14,6 +14,7 @@ from lipreg.anatomy.view import padding
 from lipreg.api.lung_regions import regions_of
 from lipreg.api.own_scans import own_scans
 from lipreg.api.result import OTHER_SIDE, Result, open_successful, transform_file
+from lipreg.cores import both, in_parallel, sharing_cores
 from lipreg.errors import InputError, check_choice
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.resample import resample
@@ -21,12 +22,13 @@ from lipreg.geometry import Box, Grid, Volume, bounding_box, voxels_in
 from lipreg.io.folders import owned_folder
 from lipreg.io.images import (
     ImageLike,
-    read_volume,
+    read_volumes,
     source_files,
     to_sitk,
     write_volume,
 )
 from lipreg.io.paths import PathLike, as_path
+from lipreg.io.streams import Stream
 from lipreg.io.tables import write_table
 from lipreg.io.transforms import read_transform
 from lipreg.registration.lungs import find_lungs
@@ -41,16 +43,19 @@ TABLE, PAGE = "regions.csv", "maps.html"
 class Maps:
     """`maps[name]` is an image on the fixed grid, 0 outside the regions. `table` has their rows."""
 
-    volumes: dict[str, Volume]
+    volumes: dict[str, Volume]  # in the `box` of the fixed grid
+    box: Box
     table: list[dict[str, Any]]
     input_files: list[PathLike]
     inside: Volume
-    backdrop: Volume | None  # in HU
+    backdrop: tuple[Volume, float] | None  # a CT, and what it holds over HU
     lattice: Volume  # of the transform
 
+    @sharing_cores()
     def __getitem__(self, name: str) -> sitk.Image:
-        return to_sitk(self.volumes[name])
+        return to_sitk(self._whole(name).volume())
 
+    @sharing_cores()
     def save(self, folder: PathLike) -> None:
         """Write each map as NAME.nii.gz, the table as regions.csv, and pictures as maps.html."""
         there = as_path(transform_file(as_path(folder)))
@@ -63,15 +68,25 @@ class Maps:
     def names(self, *, images: bool = True) -> list[str]:
         return [*(f"{name}.nii.gz" for name in self.volumes if images), PAGE, TABLE]
 
+    @sharing_cores()
     def write(self, stage: Path, *, images: bool = True) -> None:
         """`save`, into a staging folder."""
-        for name, volume in self.volumes.items() if images else ():
-            write_volume(stage / f"{name}.nii.gz", volume)
-        page = maps_page(self.volumes, self.table, self.inside, self.backdrop)
-        (stage / PAGE).write_text(page, "utf-8", errors="replace")
+
+        def write_page() -> None:
+            page = maps_page(self.volumes, self.table, self.inside, self.backdrop)
+            (stage / PAGE).write_text(page, "utf-8", errors="replace")
+
+        def write_map(name: str) -> None:
+            write_volume(stage / f"{name}.nii.gz", self._whole(name))
+
+        both(write_page, lambda: in_parallel(write_map, self.volumes if images else ()))
         write_table(stage / TABLE, self.table)
 
+    def _whole(self, name: str) -> Stream:
+        return Stream.of(self.volumes[name]).within(self.inside.grid, self.box, 0)
 
+
+@sharing_cores()
 def maps(
     result: Result | PathLike,
     *,
@@ -92,14 +107,13 @@ def maps(
     result, files = open_successful(result)
     files += [path for source in (fixed, moving, labels) for path in source_files(source)]
     sources = {"fixed": fixed, "moving": moving}
-    given = {s: read_volume(v, name=f"{s} image") for s, v in sources.items() if v is not None}
+    given = read_volumes({side: source for side, source in sources.items() if source is not None})
     kept = {"fixed": result.fixed, "moving": result.moving}
     scans = {side: scan for side, scan in kept.items() if scan} | own_scans(result, given)
     if len(scans) == 1:
         raise InputError("the density maps need both the fixed and the moving image")
-    cts = {
-        side: ct for side, scan in scans.items() if (ct := _Ct.of(scan, result, side, hu_offset))
-    }
+    found = in_parallel(lambda side: _Ct.of(scans[side], result, side, hu_offset), scans)
+    cts = {side: ct for side, ct in zip(scans, found, strict=True) if ct}
     if given and len(cts) < 2:
         raise InputError("the density maps need two CTs in Hounsfield units")
     grid = result.fixed_grid
@@ -109,28 +123,37 @@ def maps(
     box = bounding_box(whole, 2 * grid.spacing.max())
     inside = whole.crop(box)
 
-    change = dense_determinant(result.deformation, grid).array
+    change, stretches = both(
+        lambda: _change_in(result, box),
+        lambda: function.principal_stretches(result.deformation, inside.grid),
+    )
     if inhale == "auto":
-        inhale = "fixed" if change[result.fixed_mask.array].mean() < 1 else "moving"
-    change = change[box]
+        inhale = "fixed" if _mean_change(result, change, box) < 1 else "moving"
     if (change[inside.array] <= 0).any():
         raise InputError("this field folds inside the regions, where volume change has no meaning")
-    stretches = function.principal_stretches(result.deformation, inside.grid)
-    strains = [stretches[..., rank] - 1 for rank in range(3)]
-    slipping = dilate(result.slip_on(inside.grid), voxels_in(DIFFERENCE_MM, inside.grid.spacing))
-    change, *strains = function.beside_slip([change, *strains], inside, slipping)
-    arrays = {"ventilation": _gain(change.clip(1e-6), inhale)}
-    arrays |= {f"strain_{rank}": strain for rank, strain in enumerate(strains, 1)}
+
+    def mechanics() -> dict[str, np.ndarray]:
+        strains = list(np.moveaxis(np.subtract(stretches, 1, out=stretches), -1, 0))
+        steps = voxels_in(DIFFERENCE_MM, inside.grid.spacing)
+        function.mend_slip([change, *strains], inside, dilate(result.slip_on(inside.grid), steps))
+        gain = _gain(change.clip(1e-6), inhale)
+        return {"ventilation": gain} | {f"strain_{n}": own for n, own in enumerate(strains, 1)}
+
     measured, backdrop = inside.array, None
     if len(cts) == 2:
-        densities, measured = _density_maps(result, cts, inside, box, inhale)
+        arrays, density_maps = both(
+            mechanics, lambda: _density_maps(result, cts, inside, box, inhale)
+        )
+        densities, measured = density_maps
         arrays |= densities
-        backdrop = Volume(cts["fixed"].image.array - np.float32(cts["fixed"].offset), grid)
+        backdrop = cts["fixed"].image, cts["fixed"].offset
+    else:
+        arrays = mechanics()
 
-    volumes = {}
-    for name, array in arrays.items():
-        volumes[name] = Volume(np.zeros(grid.shape, array.dtype), grid)
-        np.copyto(volumes[name].array[box], array, where=inside.array)
+    outside = ~inside.array
+    for array in arrays.values():
+        array[outside] = 0
+    volumes = {name: Volume(array, inside.grid) for name, array in arrays.items()}
     columns = {**arrays, "change": change, "measured": measured}
     columns = {name: array[inside.array] for name, array in columns.items()}
     table = []
@@ -140,7 +163,28 @@ def maps(
             table.append(
                 {"region": name, "label": label, "inhale": inhale} | _row(own, inhale, grid)
             )
-    return Maps(volumes, table, files, whole, backdrop, result.deformation.lattice)
+    return Maps(volumes, box, table, files, whole, backdrop, result.deformation.lattice)
+
+
+def _change_in(result: Result, box: Box) -> np.ndarray:
+    """det J in a box of the fixed grid, whose neighbours take part in the differences."""
+    grid = result.fixed_grid
+    near = grid.box_round(grid.crop(box), 1)
+    return dense_determinant(result.deformation, grid.crop(near)).array[_part(box, near)]
+
+
+def _mean_change(result: Result, change: np.ndarray, box: Box) -> float:
+    """Over the transform's own mask. `change` is det J in the box, which may not hold it."""
+    mask = result.fixed_mask.array
+    if np.count_nonzero(mask[box]) < np.count_nonzero(mask):
+        change = _change_in(result, box := bounding_box(result.fixed_mask))
+    return float(change[mask[box]].mean())
+
+
+def _part(box: Box, outer: Box) -> Box:
+    return tuple(
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
+    )
 
 
 class _Ct(NamedTuple):
@@ -187,12 +231,15 @@ def _density_maps(
             ).array
             for array in (image.array, level)
         )
-        hu[side] = values.astype(np.float32) - offset
+        hu[side] = np.subtract(values, offset, dtype=np.float32)
     measured = inside.array & (np.maximum(*levels.values()) < NO_DATA)
     exhale = OTHER_SIDE[inhale]
     density = function.density_ventilation(hu[inhale], hu[exhale], Volume(measured, inside.grid))
     classes = function.parametric_response(levels[inhale] * measured, levels[exhale] * measured)
-    return {"ventilation_density": density * measured, "prm": classes}, measured
+    return {
+        "ventilation_density": np.multiply(density, measured, out=density),
+        "prm": classes,
+    }, measured
 
 
 def _gain(change: Any, inhale: str) -> Any:

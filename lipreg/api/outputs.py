@@ -7,7 +7,7 @@ from operator import call
 from pathlib import Path
 
 from lipreg.api.result import Result
-from lipreg.cores import in_parallel
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError
 from lipreg.fields.metrics import determinant_stream
 from lipreg.io.atomic import staged_folder
@@ -32,6 +32,7 @@ FAILURE_OUTPUTS = (REPORT, SUMMARY)
 FAILED = "failed"
 
 
+@sharing_cores()
 def write_outputs(
     result: Result, folder: Path, *, dense: bool = True, page: Callable[[Record], str] = report_page
 ) -> None:

@@ -4,8 +4,7 @@ from lipreg.anatomy.fingerprint import LEAST_AGREEMENT, agreement, fingerprint
 from lipreg.api.result import OTHER_SIDE, Result
 from lipreg.errors import InputError
 from lipreg.fields.sampling import values_at
-from lipreg.geometry import Volume
-from lipreg.report.planes import scattered
+from lipreg.geometry import Volume, scattered
 
 
 def own_scans(result: Result, given: dict[str, Volume]) -> dict[str, Volume]:

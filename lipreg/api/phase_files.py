@@ -15,22 +15,26 @@ from lipreg.api.phases import (
 )
 from lipreg.api.structures import label_map_of
 from lipreg.api.tracks import Track
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError
+from lipreg.geometry import Grid, Volume
 from lipreg.io.dicom.objects import check_reference
 from lipreg.io.dicom.rtstruct import write_rtstruct
-from lipreg.io.dicom.series import Series, open_cycle
+from lipreg.io.dicom.series import Series
 from lipreg.io.folders import owned_folder
-from lipreg.io.images import ImageLike, read_structures, read_volume, source_files, write_volume
+from lipreg.io.images import ImageLike, read_volume, source_files, write_volume
 from lipreg.io.paths import PathLike, as_path
 from lipreg.io.point_files import write_points
 from lipreg.io.points import PointsLike, read_marked
-from lipreg.io.sources import dicom_source, read_reference
+from lipreg.io.sources import dicom_structures
+from lipreg.io.structures import StructureSet
 from lipreg.io.tables import read_table, write_table
 from lipreg.registration.summary import scalars
 
 TABLE, PATHS, ITV = "phases.csv", "paths.csv", "itv"
 
 
+@sharing_cores()
 def write_cycle(
     phases: Phases,
     output: PathLike,
@@ -43,15 +47,16 @@ def write_cycle(
     **options: Any,
 ) -> Cycle:
     """`register_phases`, with the files of `lipreg phases`. All input is checked before a fit."""
-    images = read_cycle(phases, reference)
+    scans = read_cycle(phases, reference)
+    images, headers = [image for image, _ in scans], [series for _, series in scans if series]
     stems, grid = [f"phase{phase:02}" for phase in range(len(images))], images[reference].grid
     names = [f"{stem}.safetensors" for stem in stems if stem != stems[reference]]
     if contours is not None:
-        found = read_structures(contours, "contours", grid)
+        found, labels = _read_contours(contours, grid)
         check_drawn_on_reference(found, [image.grid for image in images], reference)
         if not found.solids:
             raise InputError("the contours hold no closed contour")
-        series = [] if found.grid else _references(phases)
+        series = headers if not labels and len(headers) == len(images) else []
         for one in series:
             check_reference(one)
         for suffix in (".nii.gz", ".dcm") if series else (".nii.gz",):
@@ -71,7 +76,6 @@ def write_cycle(
         cycle.save_report(stage / REPORT, tracks := [] if contours is None else cycle.tracks(found))
         if contours is not None:
             _write_tracks(stage, stems, tracks, series, cycle)
-            labels = read_volume(contours) if found.grid else None
             for phase, stem in enumerate(stems):
                 if labels:
                     carried = cycle.carry_volume(labels, phase, labels=True)
@@ -100,16 +104,12 @@ def saved_cycle(source: Any) -> list[Any] | None:
     return [None if k is None else as_path(source) / f"phase{k:02}.safetensors" for k in phases]
 
 
-def _references(phases: Phases) -> list[Series]:
-    """The series of each phase, or none unless all are DICOM."""
-    sources = listed(phases)
-    located = [found for source in sources if (found := dicom_source(source, "phase"))]
-    if len(located) < len(sources):
-        return []
-    if len(sources) == 1:
-        with open_cycle(*located[0]) as cycle:
-            return cycle
-    return [read_reference(source, "phase") for source in sources]
+def _read_contours(contours: ImageLike, grid: Grid) -> tuple[StructureSet, Volume | None]:
+    """The structures, and the label map if they come from one."""
+    if found := dicom_structures(contours, "contours", grid):
+        return found, None
+    labels = read_volume(contours, name="contours")
+    return StructureSet.of(labels, "the contours"), labels
 
 
 def _write_tracks(

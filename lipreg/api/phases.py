@@ -13,26 +13,27 @@ from numpy.typing import ArrayLike
 from lipreg.anatomy.kinds import default_fill
 from lipreg.api.masks import given_parts
 from lipreg.api.register import register_sources
-from lipreg.api.result import Result
+from lipreg.api.result import Result, read_carried
 from lipreg.api.sources import Source
-from lipreg.api.structures import carry_structures, redrawn
+from lipreg.api.structures import carry_structures, check_lies_on, redrawn
 from lipreg.api.tracks import Track
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError, RegistrationError
 from lipreg.fields.resample import check_overlap, resample
 from lipreg.geometry import Grid, Volume
 from lipreg.io.atomic import staged_file
+from lipreg.io.dicom.series import Series
 from lipreg.io.images import (
     ImageLike,
     read_labels,
     read_phases,
+    read_phases_with_series,
     read_structures,
-    read_volume,
+    read_with_series,
     to_sitk,
 )
 from lipreg.io.labels import looks_like_labels
 from lipreg.io.paths import PathLike
-from lipreg.io.sources import dicom_structures
-from lipreg.io.stored import check_frame
 from lipreg.io.structures import StructureSet
 from lipreg.registration.settings import Settings
 from lipreg.report.cycle import cycle_page
@@ -50,21 +51,24 @@ class Cycle:
     def __len__(self) -> int:
         return len(self.results) + 1
 
+    @sharing_cores()
     def carry_points(self, points: ArrayLike) -> np.ndarray:
         """(phases, N, 3) positions of (N, 3) points of the reference, in LPS mm."""
         moved = {phase: result.to_moving(points) for phase, result in self.results.items()}
         return np.stack([moved.get(phase, np.asarray(points)) for phase in range(len(self))])
 
+    @sharing_cores()
     def carry(self, image: ImageLike, *, labels: bool | None = None) -> list[sitk.Image]:
         """Contours, or any image, of the reference, on the grid of each phase."""
-        found = dicom_structures(image, "image", self._first.fixed_grid)
-        if found:
-            check_drawn_on_reference(found, self._grids, self.reference)
-            volume, labels = found.label_map(self._first.fixed_grid, "the structure set"), True
-        else:
-            volume = read_volume(image)
+        volume, is_drawn = read_carried(
+            image,
+            self._first.fixed_grid,
+            lambda found: check_drawn_on_reference(found, self._grids, self.reference),
+        )
+        labels = is_drawn or labels
         return [to_sitk(self.carry_volume(volume, phase, labels)) for phase in range(len(self))]
 
+    @sharing_cores()
     def carry_volume(self, image: Volume, phase: int, labels: bool | None) -> Volume:
         """`carry` to one phase, without the conversions to and from SimpleITK."""
         labels = looks_like_labels(image) if labels is None else labels
@@ -74,10 +78,12 @@ class Cycle:
         check_overlap(image.grid, grid, "the image", "reference")
         return resample(image, grid, labels=labels, fill=default_fill(image, labels))
 
+    @sharing_cores()
     def follow(self, contours: ImageLike) -> list[Track]:
         """Each structure of an RTSTRUCT, a SEG or a label map of the reference, in every phase."""
         return self.tracks(read_structures(contours, "contours", self._first.fixed_grid))
 
+    @sharing_cores()
     def tracks(self, found: StructureSet) -> list[Track]:
         """`follow`, for structures that have been read."""
         grids, phases = self._grids, []
@@ -92,6 +98,7 @@ class Cycle:
             Track(same, self.reference, grids[self.reference]) for same in zip(*phases, strict=True)
         ]
 
+    @sharing_cores()
     def save_report(self, path: PathLike, tracks: Sequence[Track] = ()) -> None:
         """Write the report, one HTML file that plays the cycle, with the motion of any `tracks`."""
         phases = [self.results.get(phase) for phase in range(len(self))]
@@ -109,6 +116,7 @@ class Cycle:
         return [grids.get(phase, self._first.fixed_grid) for phase in range(len(self))]
 
 
+@sharing_cores()
 def register_phases(
     phases: Phases,
     *,
@@ -124,7 +132,7 @@ def register_phases(
     `register`, with the reference as the fixed image. If a phase fails, the error names it.
     """
     settings = Settings.of(**options)
-    images = read_cycle(phases, reference)
+    images = [image for image, _ in read_cycle(phases, reference)]
     regions = listed(masks) or [None] * len(images)
     if len(regions) == 1:
         regions = list(read_phases(regions[0], name="4D mask image"))
@@ -166,16 +174,15 @@ def check_drawn_on_reference(found: StructureSet, grids: list[Grid], reference: 
             f"the contours were drawn on phase {series.index(own)}, so that must be the "
             "reference (--reference)"
         )
-    check_frame(found.provenance, grids[reference], "the structure set", "reference")
-    if found.solids:
-        check_overlap(found.extent(), grids[reference], "the label map", "reference")
+    check_lies_on(found, grids[reference], "the structure set", "reference")
 
 
-def read_cycle(phases: Phases, reference: int) -> list[Volume]:
+def read_cycle(phases: Phases, reference: int) -> list[tuple[Volume, Series | None]]:
+    """Each phase, with its headers if it is DICOM."""
     if len(sources := listed(phases)) == 1:
-        images = read_phases(sources[0], name="4D phase image")
+        images = read_phases_with_series(sources[0], "4D phase image")
     else:
-        images = [read_volume(source, name=f"phase {k}") for k, source in enumerate(sources)]
+        images = [read_with_series(source, f"phase {k}") for k, source in enumerate(sources)]
     if (count := len(images)) < 2:
         raise InputError(f"a cycle needs at least two phases, not {count}")
     if not (isinstance(reference, Integral) and 0 <= reference < count):

@@ -1,7 +1,8 @@
 """What a registration returns, whatever its method."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from lipreg.fields.resample import check_overlap, resample, resampling
 from lipreg.fields.rigid import nearest_matrix
 from lipreg.fields.sampling import CPU, rows_of, values_at
 from lipreg.fields.spreading import spread
-from lipreg.geometry import Grid, Provenance, Volume
+from lipreg.geometry import Box, Grid, Provenance, Volume, bounding_box
 from lipreg.io.atomic import staged_file
 from lipreg.io.converters import as_flow_field, as_sitk_transform
 from lipreg.io.images import ImageLike, read_volume, to_sitk
@@ -31,6 +32,7 @@ from lipreg.io.paths import PathLike, as_path
 from lipreg.io.sources import dicom_structures
 from lipreg.io.stored import check_frame
 from lipreg.io.streams import Stream
+from lipreg.io.structures import StructureSet
 from lipreg.io.transforms import SavedTransform, read_transform, write_transform
 from lipreg.registration.methods import LINEAR
 from lipreg.registration.record import Record
@@ -82,11 +84,13 @@ class Result(Record):
         """
         self.grid_of(to)
         grid = None if like is None else read_volume(like, name="reference image").grid
-        if found := dicom_structures(image, "image", own := self.grid_of(OTHER_SIDE[to])):
-            self.check_drawn_on(found.provenance, OTHER_SIDE[to], "the structure set")
-            volume, labels = found.label_map(own, "the structure set"), labels is not False
-        else:
-            volume = read_volume(image)
+        side = OTHER_SIDE[to]
+        volume, is_drawn = read_carried(
+            image,
+            self.grid_of(side),
+            lambda found: self.check_drawn_on(found.provenance, side, "the structure set"),
+        )
+        labels = labels is not False if is_drawn else labels
         return to_sitk(self.warp_volume(volume, to=to, grid=grid, labels=labels, fill=fill))
 
     @sharing_cores()
@@ -125,7 +129,24 @@ class Result(Record):
             limits = np.iinfo(image.array.dtype)
             if not (limits.min <= fill <= limits.max and fill == round(fill)):
                 raise InputError(f"labels of type {limits.dtype} cannot be filled with {fill}")
-        return resampling(image, grid, self.pull(to, grid), labels=labels, fill=fill)
+        # A dose or a tumour lands in a small part of the grid.
+        is_sparse = labels and fill == 0 and image.array.any()
+        box = self._landing(
+            image.grid.crop(bounding_box(image)) if is_sparse else image.grid, to, grid
+        )
+        inner = grid.crop(box)
+        stream = resampling(image, inner, self.pull(to, inner), labels=labels, fill=fill)
+        return (
+            replace(stream, grid=grid)
+            if inner.shape == grid.shape
+            else stream.within(grid, box, fill)
+        )
+
+    def _landing(self, source: Grid, to: str, grid: Grid) -> Box:
+        """A box of `grid` outside which no voxel can fetch its value from `source`."""
+        wider = source.subgrid((-1, -1, -1), 1, np.add(source.shape, 2))
+        points = self.deformation.round_image(wider.corners(), inverse=to == "fixed")
+        return grid.box_round(grid.covering(points) if np.isfinite(points).all() else grid, 1)
 
     def pull(self, to: str, grid: Grid) -> Motion:
         """The motion that fetches values for a grid in the space `to`."""
@@ -297,6 +318,16 @@ def load(path: PathLike) -> Result:
         tissue_labels=saved.tissues,
         fingerprints=saved.fingerprints,
     )
+
+
+def read_carried(
+    image: ImageLike, space: Grid, check: Callable[[StructureSet], None]
+) -> tuple[Volume, bool]:
+    """An image, or the label map of an RTSTRUCT or SEG that passes the `check`, and which it is."""
+    if found := dicom_structures(image, "image", space):
+        check(found)
+        return found.label_map(space, "the structure set"), True
+    return read_volume(image), False
 
 
 def transform_file(path: PathLike) -> PathLike:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lipreg.api.result import OTHER_SIDE, Result
+from lipreg.cores import in_parallel
 from lipreg.fields.inverse import search
 from lipreg.fields.regions import Carrier
 from lipreg.fields.resample import check_overlap
 from lipreg.fields.sampling import as_tensor
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Grid, Volume, scattered
+from lipreg.io.stored import check_frame
 from lipreg.io.structures import HALF, Structure, StructureSet, millilitres
-from lipreg.report.planes import scattered
 
 CUT_SHARE = 0.01  # so much of a structure may fall outside the scan unremarked
 PROBES = 2000
@@ -32,11 +33,11 @@ def carry_structures(result: Result, found: StructureSet, to: str, grid: Grid) -
     """Onto the slices of `grid`, in the space `to`."""
     side = OTHER_SIDE[to]
     result.check_drawn_on(found.provenance, side, "the structure set")
-    if found.solids:
-        check_overlap(found.extent(), result.grid_of(side), "the structure set", side)
-    carrier, moved = Carrier(result.pull(to, grid), grid), []
+    check_lies_on(found, result.grid_of(side), "the structure set", side)
+    carrier = Carrier(result.pull(to, grid), grid)
     move = result.to_fixed if to == "fixed" else result.to_moving
-    for structure in found.structures:
+
+    def carried(structure: Structure) -> Moved:
         marks = [(kind, move(points)) for kind, points in structure.marks]
         before = after = None
         points, remark = np.concatenate([np.zeros((0, 3)), *(p for _, p in structure.marks)]), ""
@@ -44,7 +45,7 @@ def carry_structures(result: Result, found: StructureSet, to: str, grid: Grid) -
             before = structure.shares()
             inside = Volume(before.array > HALF, before.grid)
             result.check_reach(inside, side, f"structure {structure.name!r}", labels=False)
-            points, after = scattered(inside)[:PROBES], carrier.carried(before, finely=True)
+            points, after = scattered(inside)[:PROBES], carrier.carried(before)
         if to == "fixed":
             solved, _ = search(result.deformation, as_tensor(points, dtype=np.float64))
             points = ends = solved.numpy()
@@ -54,24 +55,29 @@ def carry_structures(result: Result, found: StructureSet, to: str, grid: Grid) -
             remark = f"{cut:.0%} of it falls outside the scan, and is cut off"
         elif before and not after:
             remark = "too thin for these slices, and lost"
-        moved.append(
-            Moved(
-                replace(structure, shape=after, marks=marks, remark=remark),
-                millilitres(before),
-                millilitres(after),
-                uncertainty_among(result, points),
-            )
+        return Moved(
+            replace(structure, shape=after, marks=marks, remark=remark),
+            millilitres(before),
+            millilitres(after),
+            uncertainty_among(result, points),
         )
-    return moved
+
+    return in_parallel(carried, found.structures)
+
+
+def check_lies_on(found: StructureSet, grid: Grid, name: str, side: str) -> None:
+    """Refuse structures of another frame than the `side` image's `grid`, or that lie beside it."""
+    check_frame(found.provenance, grid, name, side)
+    if found.solids:
+        check_overlap(found.extent(), grid, name, side)
 
 
 def redrawn(found: StructureSet, grid: Grid) -> list[Structure]:
     """As they lie, on the slices of `grid`."""
     carrier = Carrier(None, grid)
-    return [
-        replace(s, shape=carrier.carried(s.shares(), finely=True)) if s.shape else s
-        for s in found.structures
-    ]
+    return in_parallel(
+        lambda s: replace(s, shape=carrier.carried(s.shares())) if s.shape else s, found.structures
+    )
 
 
 def uncertainty_among(result: Result, points: np.ndarray) -> dict[str, float] | None:

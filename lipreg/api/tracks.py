@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
 from lipreg.api.structures import label_map_of
+from lipreg.cores import sharing_cores
 from lipreg.fields.regions import refined, shares_on
 from lipreg.geometry import Grid, Volume
 from lipreg.io.images import to_sitk
@@ -31,10 +33,12 @@ class Track:
         """(phases, 3) in LPS mm, with NaN in a phase that has lost the structure."""
         return np.array([_centre(structure) for structure in self.phases])
 
+    @sharing_cores()
     def envelope(self) -> sitk.Image:
         """1 on the reference's grid wherever the structure lies in any phase: the ITV."""
         return to_sitk(label_map_of([replace(self.swept(), number=1)], self.grid))
 
+    @sharing_cores()
     def swept(self) -> Structure:
         own = self.phases[self.reference]
         solids = [structure for structure in self.phases if structure.shape is not None]
@@ -52,6 +56,10 @@ class Track:
         return Structure(own.number, f"{own.name}_ITV", own.colour, shape, remark=remark)
 
     def rows(self) -> list[dict[str, Any]]:
+        return [dict(row) for row in self._rows]
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
         centres, rows = self.centres, []
         for phase, (structure, centre) in enumerate(zip(self.phases, centres, strict=True)):
             shift = np.linalg.norm(centre - centres[self.reference])

@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from lipreg.cohorts.store import Outcome
 from lipreg.cohorts.table import FUNCTION, INDEX, RESULTS, Pair
 from lipreg.io.atomic import staged_file
+from lipreg.io.paths import first_free
 from lipreg.io.tables import write_table
 from lipreg.registration.summary import scalars
 from lipreg.report.cohort import index_page
@@ -58,6 +58,6 @@ class Listing:
 
 def set_beside(path: Path, rows: list[dict[str, Any]]) -> None:
     """Write a table that is held open under a free name."""
-    free = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-    write_table(other := next(name for name in free if not name.exists()), rows)
+    other = first_free(lambda number: path.with_stem(f"{path.stem}-{number}"), 2)
+    write_table(other, rows)
     warnings.warn(f"{path} is open in another program, so the new table is {other}", stacklevel=2)

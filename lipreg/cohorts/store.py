@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from lipreg.errors import InputError
 from lipreg.io.atomic import staged_file, staged_folder
 from lipreg.io.folders import clear, set_aside
 from lipreg.io.images import source_files
+from lipreg.io.paths import first_free
 
 SUMMARY = "summary.json"
 OUTDATED = "outdated"
@@ -126,10 +126,8 @@ class Store:
         """The outputs of an older method move to a subfolder, and its maps are set aside."""
         for older in (_read(folder), _read(folder / OUTDATED)):
             if older and older.record["files"] and older.is_whole() and not older.is_of_this_method:
-                release = re.sub(r"[^\w.]", "", str(older.summary.get("version", "earlier")))
-                free = (folder / f"release-{release}{f'-{n}' if n else ''}" for n in count())
                 clear(folder, "maps", keep=True)
-                self._place(older, next(path for path in free if not path.exists()))
+                self._place(older, _release_folder(folder, older))
                 self._remove(older)
 
     def _place(self, outcome: Outcome, folder: Path) -> None:
@@ -194,3 +192,8 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return about.st_dev, about.st_ino
+
+
+def _release_folder(folder: Path, older: Outcome) -> Path:
+    release = re.sub(r"[^\w.]", "", str(older.summary.get("version", "earlier")))
+    return first_free(lambda n: folder / f"release-{release}{f'-{n}' if n else ''}", 0)

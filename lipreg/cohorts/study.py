@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -36,9 +36,9 @@ def study(
     found: dict[str, Any] = {}
     tasks = {}
     for pair in (pair for pair in pairs if summaries[pair.id]["status"] == "ok"):
-        task = partial(_map_pair, pair, source / pair.id, output / pair.id, **options)
-        if (rows := task(only_saved=True)) is None:
-            tasks[pair.id] = task
+        job = _Mapping.of(pair, source / pair.id, output / pair.id, **options)
+        if (rows := job.saved()) is None:
+            tasks[pair.id] = job.computed
         found[pair.id] = rows
     found |= dict(run(tasks)) if tasks else {}
     table: Rows = []
@@ -65,41 +65,59 @@ def study(
     return table, causes
 
 
-def _map_pair(
-    pair: Pair,
-    source: Path,
-    output: Path,
-    *,
-    images: bool,
-    inhale: str,
-    hu_offset: float | None,
-    only_saved: bool = False,
-) -> Rows | None:
-    """A pair's new rows, or with `only_saved` those that were saved, if they are up to date."""
-    inputs: dict[str, Any] = {
-        side: pair.inputs[side] for side in ("fixed", "moving") if side in pair.inputs
-    }
-    inputs |= {"labels": pair.lobes} if pair.lobes else {}
-    options: dict[str, Any] = {
-        "inhale": pair.inhale if inhale == "auto" else inhale,
-        "hu_offset": hu_offset,
-    }
-    everything = Pair(pair.id, inputs | {"transform": source / "transform.safetensors"})
-    if only_saved:
+@dataclass(frozen=True)
+class _Mapping:
+    """The maps of one pair, from the registration in `source`."""
+
+    name: str
+    source: Path
+    output: Path
+    inputs: dict[str, Any]
+    options: dict[str, Any]
+    images: bool
+
+    @classmethod
+    def of(
+        cls,
+        pair: Pair,
+        source: Path,
+        output: Path,
+        *,
+        images: bool,
+        inhale: str,
+        hu_offset: float | None,
+    ) -> "_Mapping":
+        inputs: dict[str, Any] = {
+            side: pair.inputs[side] for side in ("fixed", "moving") if side in pair.inputs
+        }
+        inputs |= {"labels": pair.lobes} if pair.lobes else {}
+        options = {"inhale": pair.inhale if inhale == "auto" else inhale, "hu_offset": hu_offset}
+        return cls(pair.id, source, output, inputs, options, images)
+
+    def saved(self) -> Rows | None:
+        """The rows of an earlier run, if they are up to date."""
         with suppress(InputError, OSError, ValueError, LookupError, TypeError):
-            saved = json.loads((output / RECORD).read_bytes())
-            is_whole = all((output / name).is_file() for name in saved["files"])
-            is_current = saved["stamp"] == stamp(everything, options | {"by": version("lipreg")})
-            if is_whole and is_current and (saved["images"] or not images):
+            saved = json.loads((self.output / RECORD).read_bytes())
+            is_whole = all((self.output / name).is_file() for name in saved["files"])
+            if (
+                is_whole
+                and saved["stamp"] == self._stamp()
+                and (saved["images"] or not self.images)
+            ):
                 return list(saved["rows"])
         return None
 
-    from lipreg.api.maps import maps
+    def computed(self) -> Rows:
+        from lipreg.api.maps import maps
 
-    record = {"stamp": stamp(everything, options | {"by": version("lipreg")}), "images": images}
-    found = maps(source, **inputs, **options)
-    names = found.names(images=images)
-    with owned_folder(output, [*names, RECORD], "maps", inputs=found.input_files) as stage:
-        found.write(stage, images=images)
-        (stage / RECORD).write_text(json.dumps(record | {"files": names, "rows": found.table}))
-    return found.table
+        record = {"stamp": self._stamp(), "images": self.images}
+        found = maps(self.source, **self.inputs, **self.options)
+        names = found.names(images=self.images)
+        with owned_folder(self.output, [*names, RECORD], "maps", inputs=found.input_files) as stage:
+            found.write(stage, images=self.images)
+            (stage / RECORD).write_text(json.dumps(record | {"files": names, "rows": found.table}))
+        return found.table
+
+    def _stamp(self) -> Any:
+        files = self.inputs | {"transform": self.source / "transform.safetensors"}
+        return stamp(Pair(self.name, files), self.options | {"by": version("lipreg")})

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from lipreg.fields.sampling import (
     world_points,
 )
 from lipreg.fields.spreading import spread
-from lipreg.geometry import Grid, Volume
-from lipreg.io.streams import Stream, thin_slabs
+from lipreg.geometry import Grid, Volume, mapped
+from lipreg.io.streams import SLAB_VOXELS, Stream, thin_slabs
 
 
 def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
@@ -30,6 +31,8 @@ def lattice_grid(grid: Grid, spacing_mm: float) -> Grid:
 
 class Motion(ABC):
     """A displacement u that can be evaluated on any grid."""
+
+    slab_voxels = SLAB_VOXELS  # how many it is best asked for at once
 
     @abstractmethod
     def on(self, grid: Grid, *, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -49,7 +52,7 @@ class Motion(ABC):
         def fill(rows: slice) -> None:
             torch.from_numpy(array[:, rows]).copy_(self.on(rows_of(grid, rows), dtype=dtype))
 
-        in_parallel(fill, thin_slabs(grid.shape))
+        in_parallel(fill, thin_slabs(grid.shape, self.slab_voxels))
         return Volume(np.moveaxis(array, 0, -1), grid)
 
 
@@ -86,6 +89,19 @@ class Deformation(Motion):
     def forward(self, points: np.ndarray) -> np.ndarray:
         """The images of (N, 3) points."""
         return points + self.displacement(as_tensor(points, dtype=np.float64)).numpy()
+
+    def round_image(self, corners: np.ndarray, *, inverse: bool) -> np.ndarray:
+        """Points whose hull holds all that the hull of `corners` leads to, or is led to from."""
+        pose = np.eye(4) if self.pose is None else self.pose
+        if inverse:
+            return (mapped(np.linalg.inv(pose), corners)[:, None] - self._extremes).reshape(-1, 3)
+        return mapped(pose, corners[:, None] + self._extremes).reshape(-1, 3)
+
+    @cached_property
+    def _extremes(self) -> np.ndarray:
+        """(8, 3) corners of the box that holds all of the lattice's vectors."""
+        ends = [(part.min(), part.max()) for part in np.moveaxis(self.lattice.array, -1, 0)]
+        return np.array(list(product(*ends)), float)
 
     def on(
         self, grid: Grid, device: torch.device = CPU, *, dtype: torch.dtype = torch.float32

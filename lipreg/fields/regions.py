@@ -6,10 +6,19 @@ import numpy as np
 import torch
 from torch.nn.functional import avg_pool3d
 
+from lipreg.cores import in_parallel
 from lipreg.fields.deformation import Deformation, Motion, lattice_grid
-from lipreg.fields.resample import resample
-from lipreg.fields.sampling import CPU, Lookup, floats, points_at, rows_of, slabs, world_points
+from lipreg.fields.resample import resample, trilinear_at
+from lipreg.fields.sampling import (
+    CPU,
+    floats,
+    points_at,
+    rows_of,
+    slab_size,
+    world_points,
+)
 from lipreg.geometry import Box, Grid, Volume, voxels_in
+from lipreg.io.streams import thin_slabs
 from lipreg.io.structures import FULL, HALF, Structure, trimmed
 from lipreg.nn import full_precision
 
@@ -32,13 +41,11 @@ class Carrier:
         self._low, self._high = np.min(corners, 0) - BULGE_MM, np.max(corners, 0) + BULGE_MM
 
     @full_precision(CPU)
-    def carried(self, shares: Volume, *, finely: bool = False) -> Volume | None:
-        """Interpolated shares, or None if none land. `finely` keeps the source's small pixels."""
+    def carried(self, shares: Volume) -> Volume | None:
+        """Interpolated shares, on pixels as small as the source's, or None if none land."""
         if (box := self._landing(shares.grid)) is None:
             return None
-        grid = self.grid.crop(box)
-        if finely:
-            grid = refined(grid, shares.grid)
+        grid = refined(self.grid.crop(box), shares.grid)
         source = Volume(shares.array, shares.grid.subgrid((TIE_BREAK, 0, 0), 1, shares.grid.shape))
         # A sketch settles what is wholly inside or outside, which leaves a band along the outline.
         _, down, across = steps = np.r_[1, voxels_in(SKETCH_MM, grid.spacing[1:])]
@@ -51,13 +58,15 @@ class Carrier:
             cells.repeat(down, 1).repeat(across, 2)[:, : grid.shape[1], : grid.shape[2]]
             for cells in (is_inside * np.uint8(FULL), ~(is_inside | is_outside))
         )
-        lookup = Lookup(source)
-        for rows in slabs(grid):
-            voxels = torch.from_numpy(band[rows]).nonzero()
-            points = points_at(rows_of(grid, rows), voxels)
+
+        def fill(rows: slice) -> None:
+            voxels = np.unravel_index(np.flatnonzero(band[rows]), band[rows].shape)
+            points = points_at(rows_of(grid, rows), torch.from_numpy(np.stack(voxels, 1)))
             if self.motion and rough:
                 points += self.motion.near(points, rough)
-            values[rows][band[rows]] = lookup(points)[:, 0].round_().byte().numpy()
+            values[rows][voxels] = trilinear_at(source, points).round()
+
+        in_parallel(fill, thin_slabs(grid.shape, 4 * slab_size(CPU)))
         return trimmed(Volume(values, grid))
 
     def mask(self, shares: Volume) -> tuple[Box, np.ndarray] | None:

@@ -9,7 +9,7 @@ from lipreg.fields.deformation import Motion
 from lipreg.fields.sampling import CPU, as_tensor, rows_of, world_points
 from lipreg.geometry import Grid, Volume
 from lipreg.io.stored import check_frame
-from lipreg.io.streams import Stream
+from lipreg.io.streams import Stream, thin_slabs
 from lipreg.nn import full_precision
 
 PERCENT = 100
@@ -43,9 +43,18 @@ def resampling(
 
     @full_precision(CPU)
     def slab(rows: slice) -> np.ndarray:
-        points = world_points(rows_of(indices, rows)).movedim(-1, 0).flatten(1)
-        if deformation is not None:
-            points.addmm_(mm_to_index, deformation.on(rows_of(grid, rows)).flatten(1))
+        own = rows_of(indices, rows)
+        vectors = None if deformation is None else deformation.on(rows_of(grid, rows))
+        parts = [
+            fetched(rows_of(own, part), None if vectors is None else vectors[:, part])
+            for part in thin_slabs(own.shape)
+        ]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def fetched(starts: Grid, vectors: Tensor | None) -> np.ndarray:
+        points = world_points(starts).movedim(-1, 0).flatten(1)
+        if vectors is not None:
+            points.addmm_(mm_to_index, vectors.flatten(1))
         outside = np.zeros(points.shape[1], bool)
         for places, size in zip(points, shape, strict=True):
             outside |= places.numpy() < -0.5
@@ -56,7 +65,17 @@ def resampling(
             values[outside] = fill
         return values.reshape(-1, *grid.shape[1:])
 
-    return Stream(grid, [slab], voxels.dtype if labels else np.float32)
+    dtype = voxels.dtype if labels else np.float32
+    return Stream(grid, [slab], dtype, (deformation or Motion).slab_voxels)
+
+
+def trilinear_at(volume: Volume, points: Tensor) -> np.ndarray:
+    """(N,) values at (N, 3) points, without a copy of the volume. Its border continues."""
+    to_index = as_tensor(np.linalg.inv(volume.grid.affine)[:3])
+    indices = torch.addmm(to_index[:, 3:], to_index[:, :3], points.T)
+    for places, size in zip(indices, volume.grid.shape, strict=True):
+        places.clamp_(0, size - 1)
+    return _trilinear(np.ascontiguousarray(volume.array), indices)
 
 
 def _nearest(voxels: np.ndarray, points: Tensor) -> np.ndarray:

@@ -6,12 +6,15 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 
+from lipreg.cores import in_parallel
 from lipreg.geometry import Grid, Volume
 from lipreg.io.itk import to_sitk
+from lipreg.io.streams import thin_slabs
 
 if TYPE_CHECKING:
     from deepali.data import FlowField
 
+TILE = 16  # planes that one core turns at a time
 SEAL_BITS = 6  # they change a value by under a hundred-thousandth
 
 
@@ -57,10 +60,37 @@ def _combine(vectors: np.ndarray, matrix: np.ndarray, offsets: np.ndarray) -> np
     """matrix @ vector + offsets @ (k, j, i, 1) for (k, j, i, 3) vectors, in their memory order."""
     given = torch.from_numpy(np.require(vectors, np.float32, "W"))
     result = torch.from_numpy(np.empty_like(vectors, np.float32))
-    k, j, i = np.ix_(*map(np.arange, vectors.shape[:3]))
-    for out, weights, row in zip(result.unbind(-1), matrix, offsets, strict=True):
-        out.copy_(torch.from_numpy(row[1] * j + row[2] * i + row[3]).float())
-        out.add_(torch.from_numpy(row[0] * k).float())
-        for component, weight in zip(given.unbind(-1), weights, strict=True):
-            out.add_(component, alpha=weight)
+    if abs(vectors.strides[0]) < abs(vectors.strides[2]):  # so that the slowest axis is cut
+        ordered, offsets = (
+            [part.transpose(0, 2) for part in (given, result)],
+            offsets[:, [2, 1, 0, 3]],
+        )
+    else:
+        ordered = [given, result]
+    k, j, i = np.ix_(*map(np.arange, ordered[0].shape[:3]))
+    planes = [torch.from_numpy(row[1] * j + row[2] * i + row[3]).float() for row in offsets]
+
+    def fill(rows: slice) -> None:
+        components, outs = (part[rows].unbind(-1) for part in ordered)
+        for out, weights, row, plane in zip(outs, matrix, offsets, planes, strict=True):
+            torch.add(plane, torch.from_numpy(row[0] * k[rows]).float(), out=out)
+            for component, weight in zip(components, weights, strict=True):
+                if weight:
+                    out.add_(component, alpha=weight)
+
+    in_parallel(fill, thin_slabs(ordered[0].shape))
     return result.numpy()
+
+
+def in_order(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """`np.ascontiguousarray` of a transposed volume, in tiles that stay in the cache."""
+    if out is None and array.flags.c_contiguous:
+        return array
+    target = np.empty(array.shape, array.dtype) if out is None else out
+
+    def fill(start: int) -> None:
+        for row in range(start, min(start + TILE, array.shape[1])):
+            target[:, row] = np.ascontiguousarray(array[:, row].T).T
+
+    in_parallel(fill, range(0, array.shape[1], TILE))
+    return target

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from isal import isal_zlib
 
 from lipreg.errors import InputError
 from lipreg.io.atomic import staged_file, staged_folder
-from lipreg.io.paths import PathLike, as_path
+from lipreg.io.paths import PathLike, as_path, first_free
 
 # For each file that lipreg wrote: its job, its size and its checksum.
 RECORD, ASIDE = ".outputs.json", "set-aside"
@@ -61,8 +60,8 @@ def clear(folder: Path, job: Job, *, keep: bool = False) -> None:
 def set_aside(folder: Path, names: Collection[str]) -> None:
     """Move files into a new subfolder, and say so."""
     if names:
-        free = (folder / ASIDE / str(number) for number in count(1))
-        (aside := next(path for path in free if not path.exists())).mkdir(parents=True)
+        aside = first_free(lambda number: folder / ASIDE / str(number), 1)
+        aside.mkdir(parents=True)
         for name in names:
             (folder / name).rename(aside / name)
         warnings.warn(f"moved {', '.join(sorted(names))} to {aside}", stacklevel=2)

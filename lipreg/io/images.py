@@ -122,16 +122,22 @@ def read_with_series(
 
 def read_phases(source: ImageLike, *, name: str = "4D image") -> list[Volume]:
     """The volumes of a 4D image in their stored order, or those of a 4DCT in the cycle's."""
+    return [volume for volume, _ in read_phases_with_series(source, name)]
+
+
+def read_phases_with_series(source: ImageLike, name: str) -> list[tuple[Volume, Series | None]]:
     if found := dicom_source(source, name):
         with open_cycle(*found) as cycle:
-            return [series.read() for series in cycle]
+            return [(series.read(), series) for series in cycle]
     stored, label = read_stored(source, name)
     if stored.array.ndim == 3 or stored.holds != "phases":
         kind = "a single 3D volume" if stored.array.ndim == 3 else "a vector image"
         raise InputError(f"{label} is {kind}, not a series of phases")
     check_finite(stored.array, label)
     phases = np.moveaxis(stored.array, 3, 0)
-    return [Volume(np.require(phase, requirements=["C", "W"]), stored.grid) for phase in phases]
+    return [
+        (Volume(np.require(phase, requirements=["C", "W"]), stored.grid), None) for phase in phases
+    ]
 
 
 def image_suffix(path: PathLike) -> str:

@@ -57,7 +57,6 @@ def note_of(notes: Notes, column: str) -> str:
 
 
 def read_landmarks(path: Path, label: str) -> Landmarks:
-    # A name in another encoding loses its accents, which is no reason to refuse the points.
     text = read_text(path, label)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return _markups(text, label)

@@ -1,7 +1,8 @@
 """Paths as users type them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 from pathlib import Path
 
 from lipreg.errors import InputError
@@ -32,3 +33,8 @@ def output_suffix(path: PathLike, known: tuple[str, ...]) -> str:
     if suffix is None:
         raise InputError(f"cannot write {path}: the name must end in {', '.join(known)}")
     return suffix
+
+
+def first_free(numbered: Callable[[int], Path], start: int) -> Path:
+    """The first of the paths, counted from `start`, at which there is nothing."""
+    return next(path for path in map(numbered, count(start)) if not path.exists())

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lipreg.geometry import Grid, Volume
+from lipreg.geometry import Box, Grid, Volume
 
 # The temporaries of so many voxels stay in the cache, and their memory is reused without faults.
 SLAB_VOXELS = 2**18
@@ -41,6 +41,20 @@ class Stream:
         """Each component's slabs, in the order of a NIfTI file."""
         slabs = thin_slabs(self.grid.shape, self.slab_voxels)
         return list(product(range(len(self.components)), slabs))
+
+    def within(self, grid: Grid, box: Box, fill: float) -> "Stream":
+        """This one, of one component, as the `box` of a larger grid that is otherwise `fill`."""
+        (inner,), along = self.components, box[0]
+
+        def slab(rows: slice) -> np.ndarray:
+            values = np.full((rows.stop - rows.start, *grid.shape[1:]), fill, self.dtype)
+            start, stop = max(rows.start, along.start), min(rows.stop, along.stop)
+            if start < stop:
+                own = inner(slice(start - along.start, stop - along.start))
+                values[start - rows.start : stop - rows.start, *box[1:]] = own
+            return values
+
+        return Stream(grid, [slab], self.dtype, self.slab_voxels)
 
     def volume(self) -> Volume:
         """All of it. A field lies by component in memory."""

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from lipreg.fields.resample import nearest_at
-from lipreg.geometry import Volume
+from lipreg.geometry import Volume, scattered
 from lipreg.report import pictures
 from lipreg.report.charts import ticks
 from lipreg.report.page import render
 from lipreg.report.pictures import Scale
-from lipreg.report.planes import Plane, planes_through, sample, scattered
+from lipreg.report.planes import Plane, planes_through, sample
 from lipreg.report.views import WINDOW_HU
 
 TITLES = {
@@ -37,11 +37,13 @@ class MapView:
     values: Volume
     scale: Scale | None  # or classes
     inside: Volume
-    backdrop: Volume | None
+    backdrop: tuple[Volume, float] | None  # a CT, and what it holds over HU
 
     def painted(self) -> str:
         points = self.plane.points
-        hu = sample(self.backdrop, points) if self.backdrop else np.full(self.plane.shape, np.nan)
+        hu = np.full(self.plane.shape, np.nan)
+        if self.backdrop:
+            hu = sample(self.backdrop[0], points) - self.backdrop[1]
         values = nearest_at(self.values, points)
         if self.scale:
             colours = self.scale.paint((values - self.scale.ticks[0]) / np.ptp(self.scale.ticks))
@@ -56,7 +58,7 @@ def maps_page(
     volumes: Mapping[str, Volume],
     table: Sequence[Mapping[str, Any]],
     inside: Volume,
-    backdrop: Volume | None,
+    backdrop: tuple[Volume, float] | None,
 ) -> str:
     points = scattered(inside)
     planes, sections = planes_through(points, points), []

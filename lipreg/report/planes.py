@@ -12,7 +12,6 @@ from lipreg.geometry import Volume
 
 MARGIN_MM = 24.0
 PIXELS = 420
-SAMPLES = 20_000
 # Derivatives are taken at the middle of each block of this many pixels a side.
 BLOCK = 3
 # The LPS directions that run down and to the right, as radiologists view them.
@@ -53,15 +52,6 @@ class Plane:
     def position(self) -> str:
         normal = np.abs(self.axes).sum(0).argmin()
         return f"{'xyz'[normal]} = {self.corner[normal]:z.0f} mm"
-
-
-def scattered(mask: Volume) -> np.ndarray:
-    """(N, 3) voxel centres spread evenly through a non-empty mask."""
-    for strides in (np.maximum(np.array(mask.grid.shape) // 80, 1), (1, 1, 1)):
-        sparse = mask.crop(tuple(slice(None, None, stride) for stride in strides))
-        if len(found := np.argwhere(sparse.array)) > 1000:
-            break
-    return sparse.grid.to_world(found[np.random.default_rng(0).permutation(len(found))[:SAMPLES]])
 
 
 def planes_through(points: np.ndarray, aims: np.ndarray) -> list[Plane]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from lipreg.anatomy.hounsfield import hounsfield_offset
 from lipreg.fields.figures import TOLERANCES
-from lipreg.geometry import Volume
+from lipreg.geometry import Volume, scattered
 from lipreg.registration.record import Record
 from lipreg.report import pictures
 from lipreg.report.page import render
 from lipreg.report.pair import page_values
-from lipreg.report.planes import VIEWS, Plane, sample, scattered, softened
+from lipreg.report.planes import VIEWS, Plane, sample, softened
 from lipreg.report.views import own_window
 
 MOST_PICTURED, PIXELS, LEAST_MM = 24, 280, 60.0

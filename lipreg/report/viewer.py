@@ -14,11 +14,11 @@ from lipreg.fields.deformation import Deformation
 from lipreg.fields.metrics import dense_determinant
 from lipreg.fields.resample import nearest_at, resample
 from lipreg.fields.sampling import values_at
-from lipreg.geometry import Volume, bounding_box
+from lipreg.geometry import Volume, bounding_box, scattered
 from lipreg.registration.record import Record
 from lipreg.report import pictures
 from lipreg.report.pictures import Scale
-from lipreg.report.planes import MARGIN_MM, scattered
+from lipreg.report.planes import MARGIN_MM
 from lipreg.report.views import SOFT_WINDOW_HU, UNCERTAINTY_SCALE, WINDOW_HU, Scene
 
 # Of one volume, and of all grey ones together; and the bytes that they may take.

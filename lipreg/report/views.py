@@ -10,13 +10,13 @@ from lipreg.budget.tissues import LUNG, OTHER
 from lipreg.fields.jacobians import determinant, gradients_at, strain
 from lipreg.fields.resample import nearest_at
 from lipreg.fields.sampling import as_tensor, values_at
-from lipreg.geometry import Volume, mapped
+from lipreg.geometry import Volume, mapped, scattered
 from lipreg.registration.record import Record
 from lipreg.registration.summary import DOUBTFUL_MM
 from lipreg.report import pictures
 from lipreg.report.charts import coordinates, ticks
 from lipreg.report.pictures import Scale, blend, data_url, grey
-from lipreg.report.planes import BLOCK, Plane, moved, planes_through, sample, scattered, softened
+from lipreg.report.planes import BLOCK, Plane, moved, planes_through, sample, softened
 
 WINDOW_HU, SOFT_WINDOW_HU = (-1000.0, 300.0), (-160.0, 240.0)
 GRID_MM = 15.0

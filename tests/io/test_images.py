@@ -3,6 +3,7 @@ import gzip
 import subprocess
 import sys
 import tracemalloc
+import zlib
 
 import nibabel as nib
 import numpy as np
@@ -18,6 +19,7 @@ from lipreg.io.images import (
     to_sitk,
     write_volume,
 )
+from lipreg.io.streams import Stream
 
 SUFFIXES = [".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"]
 RAMP = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
@@ -292,3 +294,14 @@ def test_a_tiny_file_that_claims_to_be_huge_is_never_given_memory(tmp_path, refu
     (tmp_path / "a.nrrd").write_text(header + "encoding: raw\n\n0")
     monkeypatch.delattr(sitk.ImageFileReader, "Execute")
     assert "truncated" in refusal(read_volume, tmp_path / "a.nrrd")
+
+
+def test_stored_and_compressed_slabs_join_to_one_gzip_stream(tmp_path):
+    array = np.random.default_rng(0).standard_normal((6, 40, 50), np.float32)
+    array[1::2] = 0
+    grid = read_volume((array.T, np.eye(4))).grid
+    write_volume(path := tmp_path / "a.nii.gz", Stream(grid, [array.__getitem__], slab_voxels=1))
+    unpacker = zlib.decompressobj(31)
+    assert unpacker.decompress(path.read_bytes()).endswith(array.tobytes())
+    assert unpacker.eof and not unpacker.unused_data
+    assert 0.5 < path.stat().st_size / array.nbytes < 0.55
