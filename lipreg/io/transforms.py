@@ -16,6 +16,7 @@ from lipreg.io.stored import MAX_VOXELS
 
 FORMAT = "lipreg-transform"
 VERSION = 5
+_SLICES = 8  # of the lattice, compared at a time
 _MASKS = ("fixed_mask", "moving_mask", "body", "slip_layer")
 
 
@@ -126,7 +127,13 @@ def _lattice_arrays(lattice: Volume) -> dict[str, np.ndarray]:
     grid, vectors = lattice.grid, np.moveaxis(lattice.array, -1, 0)
     halvable = (np.array(grid.shape) % 2 == 1) & (grid.spacing < HALVED_BELOW_MM)
     coarse = vectors[(slice(None), *(slice(None, None, 1 + half) for half in halvable))]
-    others = (halved_cells(coarse, grid.shape) != vectors).any(0)
+    others, step = np.empty(grid.shape, bool), 1 + halvable[0]
+    for start in range(0, grid.shape[0], _SLICES):
+        own = vectors[:, start : start + _SLICES + 1]
+        halved = halved_cells(
+            coarse[:, start // step : (start + _SLICES) // step + 1], own.shape[1:]
+        )
+        others[start : start + _SLICES + 1] = (halved != own).any(0)
     if not halvable.any() or 2 * np.count_nonzero(others) > others.size:
         return {"lattice": np.ascontiguousarray(lattice.array)}
     return {

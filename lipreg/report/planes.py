@@ -7,8 +7,9 @@ import numpy as np
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
 from lipreg.fields.deformation import Deformation
-from lipreg.fields.sampling import values_at
+from lipreg.fields.sampling import CPU, as_tensor, values_at
 from lipreg.geometry import Volume
+from lipreg.nn import full_precision
 
 MARGIN_MM = 24.0
 PIXELS = 420
@@ -81,9 +82,12 @@ def softened(mask: Volume, plane: Plane, points: np.ndarray) -> np.ndarray:
     return gaussian_filter(np.fmax(sample(mask, points), 0), sigma, truncate=2.5)
 
 
+@full_precision(CPU)
 def moved(deformation: Deformation, points: np.ndarray) -> np.ndarray:
     """x + u(x) at (..., 3) points, and 0 where a fit has diverged."""
-    mapped = deformation.forward(points.reshape(-1, 3)).reshape(points.shape)
+    # Float32 is enough for a picture, and needs no copy of the lattice.
+    vectors = deformation.displacement(as_tensor(points.reshape(-1, 3))).numpy()
+    mapped = points + vectors.reshape(points.shape)
     return np.nan_to_num(mapped, copy=False, posinf=0, neginf=0)
 
 

@@ -9,8 +9,9 @@ from lipreg.anatomy.hounsfield import hounsfield_offset
 from lipreg.budget.tissues import LUNG, OTHER
 from lipreg.fields.jacobians import determinant, gradients_at, strain
 from lipreg.fields.resample import nearest_at
-from lipreg.fields.sampling import as_tensor, values_at
+from lipreg.fields.sampling import CPU, as_tensor, values_at
 from lipreg.geometry import Volume, mapped, scattered
+from lipreg.nn import full_precision
 from lipreg.registration.record import Record
 from lipreg.registration.summary import DOUBTFUL_MM
 from lipreg.report import pictures
@@ -67,18 +68,17 @@ class Scene:
         pose = self.result.deformation.pose
         return points + self.shift if pose is None else mapped(pose, points + self.shift)
 
+    @full_precision(CPU)
     def derivatives(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """det J and the strain at (..., 3) points, over one voxel, as in jacobian.nii.gz."""
-        flat = as_tensor(points.reshape(-1, 3), dtype=np.float64)
+        flat = as_tensor(points.reshape(-1, 3))
         gradients = gradients_at(
             self.result.deformation.unposed.displacement, flat, self.result.fixed_grid
         )
         # Where a fit has diverged, it shows as a fold.
         det = determinant(gradients).nan_to_num(0).numpy()
         if self.result.exempt:
-            gradients -= as_tensor(self.result.exempt.turn.T - np.eye(3), dtype=np.float64)[
-                ..., None
-            ]
+            gradients -= as_tensor(self.result.exempt.turn.T - np.eye(3))[..., None]
         strains = strain(gradients).nan_to_num(0).numpy()
         return det.reshape(points.shape[:-1]), strains.reshape(points.shape[:-1])
 
