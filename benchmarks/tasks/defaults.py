@@ -25,19 +25,20 @@ def pictures(run: Run) -> None:
             ("upscale", partial(upscale, small, 4), _bicubic(small, whole.shape), whole, 4),
         ]
         for task, solve, baseline, truth, factor in cases:
-            result, seconds = _timed(solve)
+            (result, seconds), (alone, longer) = map(_timed, (solve, partial(solve, refine=False)))
             pixels = np.indices(truth.shape[:2]).transpose(1, 2, 0)
-            alone = result.field((pixels + 0.5) / factor - 0.5)
+            field = result.field((pixels + 0.5) / factor - 0.5)
             if task == "inpaint":
-                alone[~missing] = truth[~missing]
+                field[~missing] = truth[~missing]
             images = {
-                "interpolation": baseline,
-                "network alone": alone,
-                "refinement alone": solve(steps=1, learning_rate=1e-9).array,
-                "default": result.array,
+                "interpolation": (baseline, np.nan),
+                "network alone": (alone.array, longer),
+                "default's field": (field, np.nan),
+                "default": (result.array, seconds),
             }
-            case = {"task": task, "picture": name, "seconds": seconds}
-            rows += [case | {"method": m} | run.score(image, truth) for m, image in images.items()]
+            for method, (image, spent) in images.items():
+                case = {"task": task, "picture": name, "method": method, "seconds": spent}
+                rows.append(case | run.score(image, truth))
     table = run.table(rows)
     print(table.drop(columns="picture").groupby(["task", "method"], sort=False).mean())
     panels = {

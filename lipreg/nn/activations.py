@@ -51,7 +51,7 @@ class ReLU(Component):
         super().__init__(share)
 
     def forward(self, z: Tensor) -> Tensor:
-        return z.relu() * self.share
+        return self.scaled(z.relu())
 
 
 class GroupSort(Component):
@@ -63,7 +63,7 @@ class GroupSort(Component):
 
     def forward(self, z: Tensor) -> Tensor:
         _check_divisible(z.shape[-1], self.group)
-        return z.unflatten(-1, (-1, self.group)).sort().values.flatten(-2) * self.share
+        return self.scaled(z.unflatten(-1, (-1, self.group)).sort().values.flatten(-2))
 
 
 class FullSort(Component):
@@ -73,7 +73,7 @@ class FullSort(Component):
         super().__init__(share)
 
     def forward(self, z: Tensor) -> Tensor:
-        return z.sort().values * self.share
+        return self.scaled(z.sort().values)
 
 
 class MaxMin(Component):
@@ -86,7 +86,7 @@ class MaxMin(Component):
         _check_divisible(z.shape[-1], 2)
         a, b = z.chunk(2, -1)
         excess = (b - a).relu()
-        return torch.cat([a + excess, b - excess], -1) * self.share
+        return self.scaled(torch.cat([a + excess, b - excess], -1))
 
 
 class Householder(Component):
@@ -98,10 +98,12 @@ class Householder(Component):
         self.angle = nn.Parameter(torch.full((width // 2,), math.pi / 4))
 
     def forward(self, z: Tensor) -> Tensor:
-        a, b = z.chunk(2, -1)
-        sine, cosine = self.angle.sin(), self.angle.cos()
-        excess = 2 * (b * cosine - a * sine).relu()
-        return torch.cat([a + excess * sine, b - excess * cosine], -1) * self.share
+        pairs, normals = (
+            z.unflatten(-1, (2, -1)),
+            torch.stack([-self.angle.sin(), self.angle.cos()]),
+        )
+        excess = (pairs * normals).sum(-2, keepdim=True).relu_()
+        return self.scaled(pairs.addcmul(excess, -2 * normals).flatten(-2))
 
 
 def _frequency(value: float | Tensor) -> Tensor:

@@ -24,6 +24,10 @@ class Component(nn.Module):
         """An upper bound on the Lipschitz constant, from the present weights."""
         return self.share
 
+    def scaled(self, values: Tensor) -> Tensor:
+        """`values` times the share, which is often 1."""
+        return values if self.share == 1 else values * self.share
+
     def extra_repr(self) -> str:
         return f"share={self.share:.4g}"
 

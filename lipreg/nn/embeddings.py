@@ -35,10 +35,10 @@ class FourierFeatures(Component):
 
     def forward(self, v: Tensor) -> Tensor:
         # Cosines are sines a quarter turn ahead, so one pass makes both.
-        rates = (2 * math.pi * self.frequencies).repeat(2, 1)
+        rates = torch.cat([math.tau * self.frequencies] * 2)
         with torch.autocast(v.device.type, enabled=False):  # phases need every bit
             phase = linear(v, rates, self.leads)
-        return phase.sin().mul_(self.amplitudes.repeat(2))
+        return phase.sin_().mul_(torch.cat([self.amplitudes] * 2))
 
     def bound(self) -> float:
         return _constant(self.frequencies, self.amplitudes)

@@ -77,6 +77,14 @@ class ProjectedLinear(ConstrainedLinear):
         return self.weight * (self.share * ROUNDING_MARGIN)
 
     @torch.no_grad()
+    def tangent(self, gradient: Tensor) -> Tensor:
+        """The weight's gradient, less the part that would change singular values of 1."""
+        weight, tall = _tall(self.weight), _tall(gradient)
+        overlap = weight.mT @ tall
+        tall = tall.sub(weight @ (overlap + overlap.mT), alpha=0.5)
+        return tall if tall.shape == gradient.shape else tall.mT
+
+    @torch.no_grad()
     def project(self) -> None:
         """Bring the spectral norm back to at most 1."""
         weight = _tall(self.weight)

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
-from torch.optim.adam import adam
 from tqdm.auto import tqdm
 
 from lipreg.errors import InputError
 from lipreg.nn.layers import ProjectedLinear
+from lipreg.nn.optimiser import Adam
 from lipreg.nn.replay import replay
 
+# Adam's usual memory of a thousand steps is longer than most fits here.
+SHORT_RUN_BETAS = (0.9, 0.99)
 _PRECISION_LOCK = threading.Lock()
 _CALLERS_PRECISION: dict[str, list[str]] = {}  # by type of device, once for each open block
 
@@ -68,6 +69,7 @@ def train(
     betas: tuple[float, float] = (0.9, 0.999),
     decay: bool = True,
     amsgrad: bool = False,
+    precondition: bool = False,
     batches: Tensor | None = None,
     progress: str | None = None,
 ) -> list[float]:
@@ -77,44 +79,36 @@ def train(
     first twentieth of the steps and then falls to zero along a cosine. `progress` labels a
     progress bar.
 
+    With `precondition`, Adam works in the eigenbases of each matrix's gradients, and projected
+    layers move only along their constraint. Small networks then need several times fewer steps.
+
     Given `batches`, the loss gets `batches[step]` instead of the step. It must then be made of
-    tensor operations alone, since on CUDA it is recorded once and replayed.
+    tensor operations alone, since on CUDA it is recorded once and replayed, unless preconditioned.
     """
     if steps < 1:
         raise InputError(f"steps must be at least 1, not {steps}")
     named = {name: p for name, p in network.named_parameters() if p.requires_grad}
-    parameters, sizes = list(named.values()), [p.numel() for p in named.values()]
-    rates = learning_rate * parameters_to_vector(
-        torch.full_like(p, bias_rate if name.endswith("bias") else 1.0) for name, p in named.items()
-    )
-    mean, square, ceiling = rates.new_zeros(3, len(rates))
-    ceilings = [ceiling] if amsgrad else []
-    count = rates.new_zeros((), dtype=torch.float32)
+    parameters = list[Tensor](named.values())
+    rates = [learning_rate * (bias_rate if name.endswith("bias") else 1.0) for name in named]
+    optimiser = Adam(parameters, rates, betas=betas, amsgrad=amsgrad, precondition=precondition)
     projected = [module for module in network.modules() if isinstance(module, ProjectedLinear)]
+    tangents: dict[Tensor, Callable[[Tensor], Tensor]] = {m.weight: m.tangent for m in projected}
 
     def update(batch: Any, factor: Tensor) -> Tensor:
         value = loss(batch)
         gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
-        with torch.no_grad():
-            gradient = torch.cat([part.flatten() for part in gradients])
-            # Adam's step at a rate of 1, on one flat vector. Its functional form is used, since
-            # the class imports torch's compiler, which takes a third as long as a registration.
-            change = torch.zeros_like(rates)
-            adam(
-                [change], [gradient], [mean], [square], ceilings, [count], fused=True, lr=1.0,
-                beta1=betas[0], beta2=betas[1], eps=1e-8, amsgrad=amsgrad, weight_decay=0.0,
-                maximize=False,
-            )  # fmt: skip
-            change.mul_(rates).mul_(factor)
-            for parameter, part in zip(parameters, change.split_with_sizes(sizes), strict=True):
-                parameter.add_(part.view_as(parameter))
+        if precondition:
+            pairs = zip(parameters, gradients, strict=True)
+            gradients = tuple(tangents[p](g) if p in tangents else g for p, g in pairs)
+        optimiser.step(gradients, factor)
         for layer in projected:
             layer.project()
         return value.detach()
 
-    factors = rates.new_tensor([_schedule(n, steps) if decay else 1.0 for n in range(steps)])
+    factors = parameters[0].new_tensor([_schedule(n, steps) if decay else 1 for n in range(steps)])
     calls = zip(range(steps) if batches is None else batches, factors, strict=True)
-    losses = (replay if batches is not None and batches.is_cuda else starmap)(update, calls)
+    is_replayed = batches is not None and batches.is_cuda and not precondition
+    losses = (replay if is_replayed else starmap)(update, calls)
     return torch.stack(
         list(tqdm(losses, progress, steps, leave=False) if progress else losses)
     ).tolist()

@@ -9,8 +9,6 @@ from torch.nn.functional import normalize
 from lipreg.nn import LipschitzNetwork
 
 Network = Literal["ffn", "siren"]
-# Adam's usual memory of a thousand steps is longer than these fits.
-SHORT_RUN_BETAS = (0.9, 0.99)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Unpack
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError
 from lipreg.io.atomic import staged_folder
 from lipreg.io.images import ImageLike, read_volume
@@ -21,16 +23,17 @@ from lipreg.tasks.field import Field, half_length
 from lipreg.tasks.training import Options, complete, fit, new_field
 
 DEFAULTS = Options(
-    layer="bjorck",
+    layer="projected",
     allocation="uniform",
     width=64,
     depth=8,
-    steps=1500,
-    batch=1024,
+    steps=1000,
+    batch=512,
     learning_rate=0.02,
 )
 FILES = ("field.safetensors", "surface.ply", "metrics.json")
 NORMAL_WEIGHT = EIKONAL_WEIGHT = 0.05
+SLOPE_STRIDE = 4  # the slopes' terms cost as much as the rest, so only every n-th step has them
 _POOL = 200_000
 
 
@@ -65,6 +68,7 @@ class Shape:
             metrics.write_text(json.dumps(self.metrics(), indent=2) + "\n")
 
 
+@sharing_cores()
 def sdf(
     source: Mesh | ImageLike,
     *,
@@ -101,17 +105,20 @@ def _fit(field: Field, mesh: Mesh, options: Options) -> list[float]:
     """Minimise |f - d| + 0.05 (1 - cos∠(∇f, ∇d)) + 0.05 (‖∇f‖ - 1)²."""
     rng = np.random.default_rng(options["seed"])
     points, distances, normals = _samples(field, mesh, min(_POOL, 100 * options["steps"]), rng)
+    turns = cycle(range(SLOPE_STRIDE))
 
     def loss() -> Tensor:
         chosen = torch.from_numpy(rng.integers(len(points), size=options["batch"]))
         error = (field.network(points[chosen])[:, 0] - distances[chosen]).abs().mean()
-        few = chosen[: max(len(chosen) // 8, 1)]  # second derivatives cost three times as much
+        if next(turns):
+            return error
+        few = chosen[: max(len(chosen) // 4, 1)]
         slopes = jacobian(field.network, points[few])[:, 0]
         misaligned = 1 - torch.cosine_similarity(slopes, normals[few]).mean()
         eikonal = (slopes.norm(dim=1) - 1).square().mean()
         return error + NORMAL_WEIGHT * misaligned + EIKONAL_WEIGHT * eikonal
 
-    return fit(field, loss, options, step=0.02 * field.length)
+    return fit(field, loss, options, step=0.02 * field.length, precondition=True)
 
 
 def _samples(field: Field, mesh: Mesh, count: int, rng: np.random.Generator) -> list[Tensor]:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lipreg.cores import in_parallel, sharing_cores
 from lipreg.errors import InputError
 from lipreg.io.atomic import staged_file
 from lipreg.io.paths import PathLike, existing_path
@@ -36,6 +37,7 @@ class Field:
     offset: np.ndarray
     scale: float
 
+    @sharing_cores()
     def __call__(self, points: ArrayLike) -> np.ndarray:
         """(..., C) values at (..., D) points."""
         points, axes = np.asarray(points, float), self.box.shape[1]
@@ -43,7 +45,7 @@ class Field:
             raise InputError(f"this field takes points of shape (..., {axes}), not {points.shape}")
         chunks = self.normalised(points).reshape(-1, axes).split(_CHUNK)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            values = torch.cat([self.network(chunk) for chunk in chunks]).cpu().numpy()
+            values = torch.cat(in_parallel(self.network, chunks)).cpu().numpy()
         return (values * self.scale + self.offset).reshape(*points.shape[:-1], len(self.offset))
 
     @property
@@ -55,10 +57,12 @@ class Field:
         return half_length(self.box)
 
     @property
+    @sharing_cores()
     def bound(self) -> float:
         """The proven Lipschitz bound, in units of value per unit of position."""
         return lipschitz_bound(self.network) * self.scale / self.length
 
+    @sharing_cores()
     def empirical_constant(self) -> float:
         """The steepest slope that a search of the box finds, in the units of `bound`."""
         low, high = self.box
@@ -93,6 +97,7 @@ def half_length(box: np.ndarray) -> float:
     return float(np.ptp(box, axis=0).max() / 2)
 
 
+@sharing_cores()
 def load_field(path: PathLike) -> Field:
     """Read what `Field.save` wrote, onto the CPU."""
     path = existing_path(path, "field")

@@ -5,19 +5,21 @@ from typing import Unpack
 
 import numpy as np
 
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError
 from lipreg.tasks.interpolation import Prior
 from lipreg.tasks.raster import Raster, Source, read_matching, read_raster
-from lipreg.tasks.restoration import DEFAULTS, Network, Restoration, restore
+from lipreg.tasks.restoration import DEFAULTS, REFINED_DEFAULTS, Network, Restoration, restore
 from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, complete
 
 PICTURE_PRIOR = Prior(
-    trust=0.15, edge=0.02, power=2.5, diagonal=0.3, passes=10, tension=0.03, rounds=6, iterations=20
+    edge=0.02, power=2.5, diagonal=0.3, passes=10, tension=0.03, rounds=6, iterations=20
 )
 VOLUME_PRIOR = replace(PICTURE_PRIOR, passes=4, rounds=3, iterations=12)
 
 
+@sharing_cores()
 def inpaint(
     image: Source,
     mask: Source,
@@ -35,7 +37,7 @@ def inpaint(
         budget: K in the image's values per pixel or per mm, or the estimate to take it from.
         refine: False gives the network's own values, without the edge-aware refinement.
     """
-    options = complete(options, DEFAULTS)
+    options = complete(options, REFINED_DEFAULTS if refine else DEFAULTS)
     raster = read_raster(image, "image")
     missing = _marked(read_matching(mask, raster, "mask"))
     if not missing.any() or missing.all():

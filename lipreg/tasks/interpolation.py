@@ -19,10 +19,9 @@ class Prior:
 
     A direction's weight is w = (1 + (slope / `edge`)²)^-`power` / length², times `diagonal` off the
     axes, with the squared slope averaged by `passes` box filters. So values spread along edges and
-    not across them. It is the energy of the image less `trust` times a guide.
+    not across them.
     """
 
-    trust: float
     edge: float
     power: float
     diagonal: float
@@ -32,9 +31,9 @@ class Prior:
     iterations: int
 
 
-def resize(values: Tensor, shape: tuple[int, ...], *, align_corners: bool = False) -> Tensor:
+def resize(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     mode = "bilinear" if len(shape) == 2 else "trilinear"
-    return interpolate(values[None], shape, mode=mode, align_corners=align_corners)[0]
+    return interpolate(values[None], shape, mode=mode)[0]
 
 
 def fill(values: Tensor, known: Tensor) -> Tensor:
@@ -51,21 +50,20 @@ def fill(values: Tensor, known: Tensor) -> Tensor:
 
 
 def interpolate_along_edges(
-    coarse: Tensor, known: Tensor, guide: Tensor, *, spacing: np.ndarray, prior: Prior
+    coarse: Tensor, known: Tensor, factors: tuple[int, ...], *, spacing: np.ndarray, prior: Prior
 ) -> Tensor:
     """The image u of least energy whose block means are `coarse` where `known`.
 
-    u has the shape of `guide`, and pixels `spacing` apart. Each round takes the weights from the
+    u has `factors` times the pixels, `spacing` apart. Each round takes the weights from the
     present image, then conjugate-gradient steps that leave the known means alone.
     """
-    blocks = _Blocks(tuple(coarse.shape[1:]), tuple(guide.shape[1:]))
+    shape = tuple(coarse.shape[1:])
+    blocks = _Blocks(shape, tuple(n * factor for n, factor in zip(shape, factors, strict=True)))
     image = resize(coarse, blocks.fine)
     blocks.split(image).add_(blocks.spread(coarse) - blocks.mean(image))
     fixed = blocks.spread(known)
     for _ in range(prior.rounds):
-        image += _descent(
-            _Energy(image, spacing, prior), image - prior.trust * guide, fixed, blocks
-        )
+        image += _descent(_Energy(image, spacing, prior), image, fixed, blocks)
     return image
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError, LipregError
 from lipreg.io.extras import require
 from lipreg.tasks.raster import Source, read_matching, read_raster
 
 
+@sharing_cores()
 def compare(image: Source, truth: Source, *, lpips: bool = False) -> dict[str, float]:
     """PSNR in dB and SSIM, by scikit-image, and for pictures on request LPIPS, by `lpips`.
 

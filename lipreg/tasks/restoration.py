@@ -1,7 +1,9 @@
-"""An image from its `Samples`: fit a network under a budget, then make it meet the data."""
+"""An image from its `Samples`, and a network that describes it under a budget."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,12 +12,14 @@ from scipy import ndimage
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lipreg.cores import in_parallel
 from lipreg.errors import InputError
+from lipreg.fields.sampling import as_tensor
 from lipreg.geometry import Box
 from lipreg.nn import LipschitzNetwork, choose_device, fitting
 from lipreg.nn.layers import ConstrainedLinear
 from lipreg.tasks.field import Field, half_length
-from lipreg.tasks.interpolation import Prior, interpolate_along_edges, resize
+from lipreg.tasks.interpolation import Prior, interpolate_along_edges
 from lipreg.tasks.raster import Raster
 from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, fit, new_field
@@ -31,6 +35,8 @@ DEFAULTS = Options(
     batch=1024,
     learning_rate=0.005,
 )
+# A refined image gives every pixel a value. With no gaps to ring in, the fit can be hurried.
+REFINED_DEFAULTS = DEFAULTS | Options(steps=180, learning_rate=0.02)
 _POOL = 1 << 21
 
 
@@ -55,7 +61,7 @@ def restore(
     prior: Prior | None,
     options: Options,
 ) -> Restoration:
-    """Without a `prior`, the result is the network's own image."""
+    """With a `prior`, the network is fitted to the refined image. Else its values are the image."""
     image, box = samples.image, samples.box()
     resolution = samples.resolution(capacity=options["width"] ** 2)
     slope_unit = samples.scale / half_length(box)
@@ -65,8 +71,12 @@ def restore(
         design = _design(network, box.shape[1], half_length(box) / resolution, options)
         design["budget"] = limit / slope_unit
         field = new_field(design, options, box=box, offset=samples.offset, scale=samples.scale)
-        losses = _fit(field, samples, resolution, options)
-        values = _assemble(field, samples, prior, resolution, progress=options["progress"])
+        if prior:
+            values = _assemble(partial(_refined, samples, prior, field.device), samples, options)
+            losses = _fit(field, samples, values, resolution, options)
+        else:
+            losses = _fit(field, samples, None, resolution, options)
+            values = _assemble(partial(_evaluated, samples, field), samples, options)
     array = values.reshape(samples.shape + image.array.shape[len(samples.shape) :])
     step = 1 / np.array(samples.factors)
     grid = image.grid and image.grid.subgrid((step - 1) / 2, step, samples.shape)
@@ -91,19 +101,27 @@ def _design(network: Network, axes: int, samples: float, options: Options) -> di
     raise InputError(f"unknown network {network!r}: choose from {', '.join(get_args(Network))}")
 
 
-def _fit(field: Field, samples: Samples, resolution: float, options: Options) -> list[float]:
-    """Minimise the squared error of the field's block means."""
+def _fit(
+    field: Field, samples: Samples, refined: np.ndarray | None, resolution: float, options: Options
+) -> list[float]:
+    """Minimise the squared error of the field's block means, or of its pixels in `refined`."""
     rng, known = np.random.default_rng(options["seed"]), samples.known
-    # Deep in a hole the first guess stands in for data, or the network would ring there.
-    usable = known if known.all() else known | ~ndimage.maximum_filter(known, 7)
-    pool = np.flatnonzero(usable)
-    pool = pool if len(pool) <= _POOL else rng.choice(pool, _POOL)
-    pixels = np.stack(np.unravel_index(pool, known.shape), 1)
-    targets = samples.filled[tuple(pixels.T)] * (samples.bulk / samples.scale)
-    block = np.argwhere(np.ones(samples.factors))
-    points = field.normalised(samples.positions(pixels * samples.factors))
+    if refined is None:
+        # Deep in a hole the first guess stands in for data, or the network would ring there.
+        usable = known if known.all() else known | ~ndimage.maximum_filter(known, 7)
+        pool = np.flatnonzero(usable)
+        pool = pool if len(pool) <= _POOL else rng.choice(pool, _POOL)
+        pixels = np.stack(np.unravel_index(pool, known.shape), 1)
+        targets = samples.filled[tuple(pixels.T)] * (samples.bulk / samples.scale)
+        pixels, block = pixels * samples.factors, np.argwhere(np.ones(samples.factors))
+    else:
+        count = min(options["steps"] * options["batch"] * 4, _POOL)
+        pixels = rng.integers(samples.shape, size=(count, known.ndim))
+        targets = (refined[tuple(pixels.T)] - samples.offset) / samples.scale
+        block = np.zeros((1, known.ndim), int)
+    points = field.normalised(samples.positions(pixels))
     places = field.normalised(samples.positions(block))
-    places, values = places - places[0], torch.as_tensor(targets, device=field.device)
+    places, values = places - places[0], as_tensor(targets, field.device)
     blocks = max(options["batch"] // len(block), 1)
 
     def loss() -> Tensor:
@@ -113,7 +131,7 @@ def _fit(field: Field, samples: Samples, resolution: float, options: Options) ->
 
     centres = torch.from_numpy(rng.integers(len(points), size=options["width"]))
     _initialise(field.network, points[centres])
-    return fit(field, loss, options, step=resolution / 2)
+    return fit(field, loss, options, step=resolution / 2, precondition=refined is not None)
 
 
 @torch.no_grad()
@@ -128,53 +146,46 @@ def _initialise(network: LipschitzNetwork, points: Tensor) -> None:
 
 
 def _assemble(
-    field: Field, samples: Samples, prior: Prior | None, resolution: float, *, progress: bool
+    estimate: Callable[[Box, Box], np.ndarray], samples: Samples, options: Options
 ) -> np.ndarray:
-    """The (*shape, C) result in the input's type, a tile at a time so that memory stays small."""
+    """The (*shape, C) result in the input's type, tile by tile so that memory stays small."""
     source = samples.image.values
-    result = np.empty(samples.shape + source.shape[-1:], source.dtype)
-    inpainting = result.shape == source.shape
-    for core, tile in tqdm(list(samples.tiles()), "refining", disable=not progress, leave=False):
-        if inpainting and samples.known[core].all():
-            result[core] = source[core]
-            continue
-        if prior:
-            values = _refined(field, samples, prior, tile, resolution)[samples.enlarged(core, tile)]
-        else:
-            values = field(samples.positions(np.moveaxis(np.mgrid[samples.enlarged(core)], 0, -1)))
-        if inpainting:
-            values = _cast(values.clip(samples.low, samples.high), source.dtype)
-            result[core] = np.where(samples.known[core][..., None], source[core], values)
-        else:
-            result[samples.enlarged(core)] = _cast(values, source.dtype)
+    inpainting = samples.shape == samples.image.shape
+    result = (
+        source.copy() if inpainting else np.empty(samples.shape + source.shape[-1:], source.dtype)
+    )
+    tiles = list(samples.tiles())
+
+    def fill(boxes: tuple[Box, Box]) -> None:
+        core, tile = boxes
+        if not inpainting:
+            result[samples.enlarged(core)] = _cast(estimate(core, tile), source.dtype)
+        elif not samples.known[core].all():
+            values = _cast(estimate(core, tile).clip(samples.low, samples.high), source.dtype)
+            np.copyto(result[core], values, where=~samples.known[core][..., None])
+        bar.update()
+
+    with tqdm(None, "refining", len(tiles), leave=False, disable=not options["progress"]) as bar:
+        in_parallel(fill, tiles)
     return result
 
 
+def _evaluated(samples: Samples, field: Field, core: Box, _: Box) -> np.ndarray:
+    return field(samples.positions(np.moveaxis(np.mgrid[samples.enlarged(core)], 0, -1)))
+
+
 def _refined(
-    field: Field, samples: Samples, prior: Prior, tile: Box, resolution: float
+    samples: Samples, prior: Prior, device: torch.device, core: Box, tile: Box
 ) -> np.ndarray:
-    window, spacing = samples.enlarged(tile), samples.image.spacing / samples.factors
-    shape = tuple(part.stop - part.start for part in window)
-    # In a large image the network is smooth from pixel to pixel, and fewer points describe it.
-    counts = np.minimum(shape, np.ceil(4 * spacing * shape / resolution).astype(int) + 1)
-    axes = [
-        np.linspace(part.start, part.stop - 1, n) for part, n in zip(window, counts, strict=True)
-    ]
-    lattice = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-    guide = (field(samples.positions(lattice)) - samples.offset) / samples.bulk
-
-    def tensor(values: np.ndarray) -> Tensor:
-        on_device = torch.as_tensor(values, dtype=torch.float32, device=field.device)
-        return on_device.movedim(-1, 0).contiguous()
-
-    values = interpolate_along_edges(
-        tensor(samples.filled[tile]),
-        tensor(samples.known[tile][..., None]),
-        resize(tensor(guide), shape, align_corners=True),
-        spacing=spacing,
-        prior=prior,
+    coarse, known = (
+        as_tensor(np.moveaxis(values, -1, 0), device)
+        for values in (samples.filled[tile], samples.known[tile][..., None])
     )
-    return values.movedim(0, -1).cpu().numpy() * samples.bulk + samples.offset
+    values = interpolate_along_edges(
+        coarse, known, samples.factors, spacing=samples.image.spacing / samples.factors, prior=prior
+    )
+    inner = values.movedim(0, -1)[samples.enlarged(core, tile)]
+    return inner.cpu().numpy() * samples.bulk + samples.offset
 
 
 def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

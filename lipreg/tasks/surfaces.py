@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError, LipregError
 from lipreg.geometry import Volume, bounding_box
 from lipreg.io.extras import require
@@ -40,6 +41,7 @@ def inside(mesh: Mesh, points: np.ndarray) -> np.ndarray:
     return np.abs(igl.fast_winding_number(joined.vertices, faces, (points - centre) / size)) > 0.5
 
 
+@sharing_cores()
 def chamfer_distance(first: Mesh, second: Mesh, *, samples: int = 30_000) -> float:
     """The mean distance from one surface to the other, unsquared, averaged over both directions."""
     rng = np.random.default_rng(0)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lipreg.budget import Allocation
 from lipreg.errors import InputError
 from lipreg.nn import Layer, LipschitzNetwork, choose_device, train
+from lipreg.nn.training import SHORT_RUN_BETAS
 from lipreg.tasks.field import Field
 
 Regulariser = Literal["features", "tv"]
@@ -88,7 +89,12 @@ def roughness(
 
 
 def fit(
-    field: Field, data_loss: Callable[[], Tensor], options: Options, *, step: float
+    field: Field,
+    data_loss: Callable[[], Tensor],
+    options: Options,
+    *,
+    step: float,
+    precondition: bool,
 ) -> list[float]:
     """Train in place. The regulariser probes over a distance `step`, in the user's units."""
     generator = torch.Generator().manual_seed(options["seed"])
@@ -110,5 +116,7 @@ def fit(
         loss,
         steps=options["steps"],
         learning_rate=options["learning_rate"],
+        betas=SHORT_RUN_BETAS if precondition else (0.9, 0.999),
+        precondition=precondition,
         progress="fitting" if options["progress"] else None,
     )

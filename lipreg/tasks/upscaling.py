@@ -6,20 +6,22 @@ from typing import Unpack
 
 import numpy as np
 
+from lipreg.cores import sharing_cores
 from lipreg.errors import InputError
 from lipreg.tasks.interpolation import Prior
 from lipreg.tasks.raster import Raster, Source, read_raster
-from lipreg.tasks.restoration import DEFAULTS, Network, Restoration, restore
+from lipreg.tasks.restoration import DEFAULTS, REFINED_DEFAULTS, Network, Restoration, restore
 from lipreg.tasks.samples import Estimate, Samples
 from lipreg.tasks.training import Options, complete
 
 MAX_FACTOR = 16
 PICTURE_PRIOR = Prior(
-    trust=0.15, edge=0.02, power=1.6, diagonal=1, passes=2, tension=0.5, rounds=5, iterations=20
+    edge=0.02, power=1.6, diagonal=1, passes=2, tension=0.3, rounds=5, iterations=20
 )
 VOLUME_PRIOR = replace(PICTURE_PRIOR, rounds=2, iterations=6)
 
 
+@sharing_cores()
 def upscale(
     image: Source,
     factor: int | Sequence[int] = 4,
@@ -37,7 +39,7 @@ def upscale(
 
     The other arguments are those of `inpaint`.
     """
-    options = complete(options, DEFAULTS)
+    options = complete(options, REFINED_DEFAULTS if refine else DEFAULTS)
     raster = read_raster(image, "image")
     samples = Samples(raster, np.ones(raster.shape, bool), _factors(factor, raster))
     prior = (VOLUME_PRIOR if raster.grid else PICTURE_PRIOR) if refine else None

@@ -82,7 +82,7 @@ def test_empirical_constant_within_bound_within_budget(layer, activation):
                 <= nn.lipschitz_bound(network)
                 <= budget
             )
-            nn.train(network, too_steep, steps=3, learning_rate=0.5)
+            nn.train(network, too_steep, steps=2, learning_rate=0.5, precondition=embedded)
 
 
 @pytest.mark.parametrize("layer", ["spectral", "bjorck", "sll"])
@@ -174,6 +174,31 @@ def test_a_thin_projected_layer_is_scaled_only_when_it_must_be(shape):
         layer.project()
         assert torch.equal(layer.weight, before) == (scale == 0.01)
         assert scale == 0.01 or 0.8 < layer.bound() <= 1
+
+
+def test_preconditioning_fits_correlated_inputs_sooner():
+    x = (
+        points(inputs=8)
+        * torch.logspace(0, -2, 8)
+        @ nn.SpectralLinear(8, 8, generator=seeded()).weight.detach()
+    )
+    y = x @ points(8, 4)
+
+    def error(precondition):
+        layer = torch.nn.Linear(8, 4, bias=False)
+        torch.nn.init.zeros_(layer.weight)
+        options = {"steps": 60, "learning_rate": 0.2, "precondition": precondition}
+        return nn.train(layer, lambda _: (layer(x) - y).square().mean(), **options)[-1]
+
+    assert error(True) < 0.5 * error(False)
+
+
+@pytest.mark.parametrize("shape", [(12, 20), (20, 12), (12, 12)])
+def test_a_tangent_step_keeps_a_layer_orthogonal(shape):
+    layer = nn.ProjectedLinear(*shape, generator=seeded())
+    step = 0.01 * layer.tangent(points(*shape[::-1]))
+    assert step.norm() > 0.03
+    assert (torch.linalg.svdvals(layer.weight + step) - 1).abs().max() < 2e-3
 
 
 def test_batches_reach_the_loss_in_order():

@@ -6,7 +6,7 @@ from lipreg.errors import InputError
 from lipreg.geometry import Volume
 from lipreg.tasks import Mesh, chamfer_distance, sdf, surfaces
 
-SMALL = {"width": 32, "depth": 4, "steps": 120, "batch": 256, "cells": 32}
+SMALL = {"width": 32, "depth": 4, "steps": 120, "batch": 256, "learning_rate": 0.03, "cells": 32}
 
 
 def sphere(radius, centre=(0, 0, 0)):

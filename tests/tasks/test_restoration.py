@@ -24,13 +24,13 @@ def test_inpainting_beats_linear_interpolation(picture, missing):
     known = np.argwhere(~missing), picture[~missing].astype(float), tuple(np.indices(missing.shape))
     linear = griddata(*known)
     linear = np.where(np.isnan(linear), griddata(*known, "nearest"), linear)
-    assert psnr(inpaint(picture, missing, **SMALL).array, picture) > psnr(linear, picture) + 1
+    assert psnr(inpaint(picture, missing, **TINY).array, picture) > psnr(linear, picture) + 1
 
 
 def test_upscaling_beats_bicubic_and_keeps_the_block_means(picture):
     small = downscale_local_mean(picture, (4, 4, 1)).round().astype(np.uint8)
     bicubic = np.asarray(Image.fromarray(small).resize((80, 64), Image.Resampling.BICUBIC))
-    result = upscale(small, 4, **SMALL).array
+    result = upscale(small, 4, **TINY).array
     assert psnr(result, picture) > psnr(bicubic, picture) + 0.5
     assert np.abs(downscale_local_mean(result, (4, 4, 1)) - small).max() < 1
 
@@ -41,6 +41,13 @@ def test_the_network_alone_learns_within_its_budget(picture, missing, network):
     assert result.field.empirical_constant() <= result.field.bound <= result.budget == 600
     error = (result.array.astype(float) - picture)[missing].std()
     assert error < 0.6 * (picture - picture.mean((0, 1))).std()
+
+
+def test_the_field_of_a_refined_picture_follows_it_within_its_budget(picture, missing):
+    result = inpaint(picture, missing, budget=600, width=48, steps=40, batch=256)
+    field = result.field(np.indices(missing.shape).transpose(1, 2, 0))
+    assert (field - result.array).std() < 0.35 * (picture - picture.mean((0, 1))).std()
+    assert result.field.bound <= 600
 
 
 def test_a_tight_budget_flattens_the_upscaled_picture(picture):
@@ -82,7 +89,7 @@ def test_known_pixels_and_type_are_kept(dtype, refine):
 def test_a_wide_hole_in_a_ramp_is_bridged():
     ramp = np.indices((60, 60)).T @ (1.0, 2.0)
     hole = np.pad(np.ones((30, 30)), 15)
-    assert np.abs(inpaint(ramp, hole, **SMALL).array - ramp).max() < 5
+    assert np.abs(inpaint(ramp, hole, **TINY).array - ramp).max() < 5
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (2, 9, 4), (7, 3, 1)])
@@ -104,7 +111,7 @@ def test_tiles_leave_no_seams(picture, missing, monkeypatch):
 
 def test_thick_slices_to_thin_keeps_the_geometry_and_beats_a_spline(ball):
     thick = sitk.BinShrink(sitk.Cast(to_sitk(ball), sitk.sitkFloat32), (1, 1, 4))
-    result = upscale(thick, 4, **SMALL)
+    result = upscale(thick, 4, **SMALL | {"steps": 60})
     assert result.grid.matches(ball.grid)
     spline = sitk.Resample(thick, to_sitk(ball), sitk.Transform(), sitk.sitkBSpline, -1000)
     assert psnr(result.image, ball) > psnr(spline, ball) + 2

@@ -46,7 +46,8 @@ def test_upscale_a_volume(lipreg, ball, capsys):
 
 def test_sdf(lipreg, tmp_path, capsys):
     trimesh.creation.box((2, 3, 4)).export("box.stl")
-    assert lipreg("sdf box.stl -o box --width 16 --depth 4 --steps 80 --batch 128 --cells 24") == 0
+    small = "--width 16 --depth 4 --steps 80 --batch 128 --learning-rate 0.04 --cells 24"
+    assert lipreg(f"sdf box.stl -o box {small}") == 0
     assert "Chamfer distance" in capsys.readouterr().out
     assert json.loads((tmp_path / "box/metrics.json").read_text())["chamfer"] < 0.15
     assert trimesh.load_mesh("box/surface.ply").volume == pytest.approx(24, rel=0.2)

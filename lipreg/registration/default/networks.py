@@ -9,8 +9,9 @@ from lipreg.fields.sampling import Sampler, world_points
 from lipreg.geometry import Grid
 from lipreg.nn import LipschitzNetwork, lipschitz_bound, train
 from lipreg.nn.networks import stacked
+from lipreg.nn.training import SHORT_RUN_BETAS
 from lipreg.registration.default.refinement import Field
-from lipreg.registration.designs import SHORT_RUN_BETAS, Network, displacement_network
+from lipreg.registration.designs import Network, displacement_network
 from lipreg.registration.problem import UNIT_MM, Problem, in_chunks
 from lipreg.registration.scan import WITH_PLEURA
 from lipreg.registration.similarity import draw_batches, mismatch

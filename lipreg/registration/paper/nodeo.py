@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from lipreg.cores import torch_threads
 from lipreg.fields.filters import blur, separable
 from lipreg.fields.jacobians import determinant, differences
 from lipreg.fields.sampling import Sampler, as_tensor, world_points
@@ -61,6 +62,7 @@ class _Velocity(nn.Module):
         return separable(coarse, [matrix.to(coarse.device) for matrix in self.smoothers])
 
 
+@torch_threads()
 def fit_nodeo(
     problem: Problem, *, integrator: Literal["euler", "rk4"] = "euler", steps: int = 300
 ) -> Fit:

@@ -1,17 +1,21 @@
 """The paper's method: one Lipschitz network that holds the whole budget."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lipreg.budget import Allocation
+from lipreg.cores import in_parallel, torch_threads
+from lipreg.fields.sampling import Sampler
 from lipreg.nn import Layer, LipschitzNetwork, lipschitz_bound, train
-from lipreg.registration.designs import SHORT_RUN_BETAS, Network, displacement_network
+from lipreg.nn.training import SHORT_RUN_BETAS
+from lipreg.registration.designs import Network, displacement_network
 from lipreg.registration.paper import setup
 from lipreg.registration.prealign import prealign
 from lipreg.registration.problem import UNIT_MM, Fit, Problem
-from lipreg.registration.scan import WITH_PLEURA
 from lipreg.registration.similarity import draw_batches, mismatch
 
 # The paper's shapes, of 7 and 6 components, with the layers that it found stable.
@@ -19,12 +23,21 @@ DESIGNS: dict[str, dict[str, Any]] = {
     "siren": {"depth": 4, "activation": "sine", "layer": "bjorck"},
     "ffn": {"depth": 3, "activation": "relu", "layer": "spectral"},
 }
-STEPS, POINTS, WIDTH = 1200, 2048, 128
-FREQUENCIES = (1.5, 30.0)  # radians per UNIT_MM
-BLURS_MM = (8.0, 5.0, 3.0, 2.0, 1.3, 1.0, 1.0, 1.0)  # each for an equal share of the steps
-POOL = 200_000  # points that the batches are drawn from: a few for each vessel
+STEPS, WIDTH = 640, 64
+# The lowest and the highest, in radians per UNIT_MM, and how many there are.
+FREQUENCIES = {"siren": (1.5, 22.0, WIDTH), "ffn": (0.8, 28.0, 96)}
+HIDDEN_FREQUENCY = 0.85
+# Each for an equal share of the steps: the blur in mm, and the points in a step.
+LEVELS = ((8, 384), (5, 384), (3, 512), (2, 768), (1.5, 768), (1, 1024), (1, 1024), (1, 1024))
+POOL = 150_000  # points that the batches are drawn from: a few for each vessel
+# The pool stays just inside the mask, since the pleura seems to move as the lung gets denser.
+INSIDE = 0.7
+# Points are drawn by their contrast plus this, as flat tissue gives no gradient.
+LEAST_DRAW = 0.01
+# Residuals are magnified, so that the cost is linear in all but the smallest.
+SHARPNESS = 6.0
 # A bias shifts the whole field by UNIT_MM, so it learns more slowly than the weights.
-RATE, BIAS_RATE = 3e-3, 0.1
+RATE, BIAS_RATE = 0.01, 0.6
 PUBLISHED_RATE = 1e-4
 
 
@@ -40,7 +53,7 @@ def fit_single(
 ) -> Fit:
     """`literal` follows the paper's recipe to the letter, in which the budget is not a strain."""
     design = DESIGNS[kind] | {"budget": problem.budget, "allocation": allocation, "k_min": k_min}
-    design["layer"] = layer or design["layer"]
+    design["layer"] = layer or (design["layer"] if literal else "projected")
     if literal:
         return _fit_literally(kind, problem, design, setup.STEPS if steps is None else steps)
     return _fit_in_mm(kind, problem, design, STEPS if steps is None else steps)
@@ -48,22 +61,35 @@ def fit_single(
 
 def _fit_in_mm(kind: Network, problem: Problem, design: dict[str, Any], steps: int) -> Fit:
     fixed, moving, generator = problem.fixed, problem.moving, problem.generator
-    network = displacement_network(kind, *FREQUENCIES, WIDTH, generator, width=WIDTH, **design)
+    design = design | {"width": WIDTH, "hidden_frequency": HIDDEN_FREQUENCY}
+    network = displacement_network(kind, *FREQUENCIES[kind], generator, **design)
+    if design["layer"] in ("projected", "spectral"):  # the others' output layer is orthogonal
+        torch.nn.init.zeros_(network[-1].get_parameter("weight"))
     network.to(problem.device)
-    pool = fixed.sample(POOL, generator, level=WITH_PLEURA)
+    pool = fixed.sample(POOL, generator, level=INSIDE)
     centre = pool.mean(0)
     # Only a shift goes before the network, so that its bound is the whole field's.
     scale, shift = prealign(fixed, moving, generator)
     shift = shift + (scale - 1) * centre
-    batches = draw_batches(moving.sees(pool + shift), max(steps, 0), POINTS, generator)
+    seen = moving.sees(pool + shift)
+    in_parallel(lambda scan: [scan.features(blur) for blur, _ in LEVELS], (fixed, moving))
 
     def displacement(points: Tensor) -> Tensor:
-        return shift + UNIT_MM * network((points - centre) / UNIT_MM)
+        return torch.add(shift, network((points - centre) / UNIT_MM), alpha=UNIT_MM)
 
-    def loss(step: int) -> Tensor:
-        blur, points = BLURS_MM[step * len(BLURS_MM) // steps], pool[batches[step]]
-        found = moving.features(blur)(points + displacement(points))
-        return mismatch(found - fixed.features(blur)(points))
+    def draw() -> Iterator[tuple[Tensor, Tensor, Sampler]]:
+        """Each step's points, their features, and the moving features at the same blur."""
+        for (blur, size), run in groupby(LEVELS[n * len(LEVELS) // steps] for n in range(steps)):
+            wanted = fixed.features(blur)(pool)
+            weights = (wanted[:, 0].abs() + LEAST_DRAW) * seen
+            for batch in draw_batches(weights, len(list(run)), size, generator):
+                yield pool.index_select(0, batch), wanted[batch], moving.features(blur)
+
+    batches = draw()
+
+    def loss(_: int) -> Tensor:
+        points, wanted, lookup = next(batches)
+        return mismatch(SHARPNESS * (lookup(points + displacement(points)) - wanted))
 
     label = problem.label(f"lipschitz-{kind}")
     losses = train(
@@ -73,11 +99,13 @@ def _fit_in_mm(kind: Network, problem: Problem, design: dict[str, Any], steps: i
         learning_rate=RATE,
         bias_rate=BIAS_RATE,
         betas=SHORT_RUN_BETAS,
+        precondition=True,
         progress=label,
     )
     return Fit(problem.tabulate(displacement), [losses], [lipschitz_bound(network)])
 
 
+@torch_threads()
 def _fit_literally(kind: Network, problem: Problem, design: dict[str, Any], steps: int) -> Fit:
     fourier = torch.randn(128, 3, generator=problem.generator) if kind == "ffn" else None
     network = LipschitzNetwork(3, 3, fourier=fourier, generator=problem.generator, **design)

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lipreg.cores import torch_threads
 from lipreg.fields.jacobians import cross, determinant, dot, jacobian_columns
 from lipreg.nn import Sine, jacobian, lipschitz_bound, train
 from lipreg.registration.paper.setup import STEPS, Mapping, NormalisedPair
@@ -48,6 +49,7 @@ PENALTIES = {
 }
 
 
+@torch_threads()
 def fit_siren(problem: Problem, *, penalty: Penalty = "jacobian", steps: int = STEPS) -> Fit:
     measure, rate = PENALTIES[penalty]
     pair = NormalisedPair(problem)
