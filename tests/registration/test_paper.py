@@ -23,7 +23,7 @@ def fitted(phantom, **options):
     ],
 )
 def test_one_network_holds_the_whole_budget(phantom, options):
-    summary = fitted(phantom, steps=80, **options).summary
+    summary = fitted(phantom, steps=112, **options).summary
     assert summary["tre"] < 0.75
     assert summary["max_strain"] <= summary["network_bounds"][0] <= 2
 
