@@ -20,10 +20,11 @@ from lipreg.geometry import Volume
 from lipreg.io.images import read_volume, write_volume
 from lipreg.monai import Registerd, ddf_to_itk
 from lipreg.registration.lungs import find_lungs
+from lipreg.registration.paper.single import STEPS
 
 type Call = Callable[[], object]
 # The paper's methods with their number of steps. The two slow ones are cut short.
-BASELINES = {"lipschitz-siren": 1200, "lipschitz-ffn": 1200, "siren": 25, "nodeo": 15}
+BASELINES = {"lipschitz-siren": STEPS, "lipschitz-ffn": STEPS, "siren": 25, "nodeo": 15}
 
 
 def features(pair: Path) -> dict[str, tuple[Call | None, str | None, Call | None]]:

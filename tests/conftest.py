@@ -12,7 +12,7 @@ from tests.nodules import NODULES, painted_phantom
 
 
 def pytest_configure():
-    """Workers, and the programs that they start, share the cores: waiting threads would spin."""
+    """Workers, and the programs that they start, share the cores."""
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         threads = max(torch.get_num_threads() // workers, 1)
         torch.set_num_threads(threads)

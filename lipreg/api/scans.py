@@ -43,9 +43,14 @@ def pose_problem(
     # The paper's methods keep the starts that they were published with.
     if not is_papers:
         sketches = both(lambda: fixed.sketch, lambda: moving.sketch)
-        if fixed.mask and moving.mask:
-            check_sides((fixed.mask, moving.mask), sketches)
-        start = _start(fixed, moving, settings, neighbour)
+
+        def look_at_masks() -> None:
+            if fixed.mask and moving.mask:
+                check_sides((fixed.mask, moving.mask), sketches)
+            # Nearly every patient lies as the header says, so this need not wait for the start.
+            in_parallel(lambda source: source.mask or source.rough_lungs(AXIAL), sources)
+
+        _, start = both(look_at_masks, lambda: _start(fixed, moving, settings, neighbour))
         axes = patient_axes(*sketches, nearest_turn(start.matrix))
         pose = neighbour.pose if neighbour else pose_of(start.matrix, fixed.sketch.centre)
     both_axes = axes, axes if pose is None else pose[:3, :3] @ axes

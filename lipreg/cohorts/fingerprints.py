@@ -15,7 +15,7 @@ from lipreg.io.dicom.files import is_dicom
 from lipreg.io.images import source_files
 
 # Raised by each release whose fits differ, so that a cohort never mixes methods.
-METHOD_REVISION = 1
+METHOD_REVISION = 2
 
 
 def stamp(pair: Pair, options: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from lipreg.geometry import Box, Grid, Volume
 from lipreg.io.streams import Stream, thin_slabs
 from lipreg.nn import full_precision
 
-FEWEST_NODES = 100_000  # that stand for a mask's voxels
+FEWEST_NODES = 20_000  # that stand for a mask's voxels
 
 
 def determinant_stream(deformation: Deformation, grid: Grid) -> Stream:

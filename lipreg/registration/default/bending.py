@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from operator import call
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lipreg.cores import in_parallel
 from lipreg.fields.filters import separable, smoothers
 from lipreg.fields.jacobians import dot
 from lipreg.fields.sampling import as_tensor
@@ -23,6 +25,7 @@ KINK_REACH, MASK_REACH = 2.0, 1.0
 TYPICAL_STIFFNESS, DAMPING = 0.015, 3e-5
 # The higher modes are too stiff to move, and would cost most of the time. A soft field needs more.
 MODE_SHARE, FEWEST_MODES = 0.6, 16
+MANY_NODES = 25_000  # with fewer, a second core takes longer to start than it saves
 
 
 class Bending:
@@ -42,8 +45,6 @@ class Bending:
         self._transposed = [shapes.T.contiguous() for shapes in self._shapes]
         a, b, c = (rates / mm**2 for (_, rates), mm in zip(beams, grid.spacing, strict=True))
         self._laplacian = a[:, None, None] + b[:, None] + c
-        # What turns modes into those of the field and of its curvature.
-        self._both = torch.stack([torch.ones_like(self._laplacian), self._laplacian])[:, None]
         self._neighbourhood = smoothers(grid, KINK_REACH, inside.device)
         grown = (2 * separable(inside, smoothers(grid, MASK_REACH, inside.device))).clamp(max=1)
         self._rigidity = outside + (1 - outside) * grown
@@ -59,19 +60,20 @@ class Bending:
         squared = separable(dot(curvature, curvature)[None], self._neighbourhood)
         rigidity = weight * self._rigidity / (1 + squared / KINK**2).clamp(max=MOST_YIELD)
 
-        def forces(loads: Tensor) -> Tensor:
-            """From three channels of the images' forces, and three of curvature."""
-            loads[3:].mul_(rigidity)
-            from_images, moments = self._to_modes(loads).chunk(2)
-            return from_images.addcmul_(self._laplacian, moments)
+        def moments(curved: Tensor) -> Tensor:
+            return self._to_modes(curved.mul_(rigidity)).mul_(self._laplacian)
 
         def response(modes: Tensor) -> Tensor:
-            loads = self._to_nodes((self._both * modes).flatten(0, 1))
-            loads[:3] = hessian(loads[:3])
-            return forces(loads).add_(modes, alpha=DAMPING)
+            halves = (
+                lambda: self._to_modes(hessian(self._to_nodes(modes))),
+                lambda: moments(self._to_nodes(self._laplacian * modes)),
+            )
+            run = in_parallel if field[0].numel() > MANY_NODES else map
+            from_images, from_bending = run(call, halves)
+            return from_images.add_(from_bending).add_(modes, alpha=DAMPING)
 
         compliance = 1 / (weight * self._laplacian**2 + TYPICAL_STIFFNESS)
-        residual = forces(torch.cat([gradient, curvature])).neg_()
+        residual = -(self._to_modes(gradient) + moments(curvature))
         return self._to_nodes(conjugate_gradients(response, residual, compliance.mul, SOLVER_STEPS))
 
     def _to_modes(self, values: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ class Level(NamedTuple):
     point_mm3: float  # one point is compared in each such volume
     rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
-    outside: float = 0.05  # its share outside the mask, so that one lung holds the other back less
+    outside: float = 0.06  # its share outside the mask, so that one lung holds the other back less
 
 
 class Field(NamedTuple):
@@ -107,7 +107,7 @@ def refine(
     for _ in range(level.steps):
         change = field - start.vectors
         mapped = nodes + (field if unwarp is None else dot(unwarp.unbind(1), change))
-        compare = partial(_compared, cells, images.found, mapped)
+        compare = partial(_compared, cells, images, mapped)
         shares, totals = zip(*in_parallel(compare, targets), strict=True)
         system, (loss, squares) = cells.collect(shares), torch.stack(totals).sum(0) / count
         gradient = system[:3] if unwarp is None else dot(unwarp, system[:3])
@@ -135,12 +135,14 @@ class _Target(NamedTuple):
 
 
 def _compared(
-    cells: "_Points", found: Sampler, mapped: Tensor, target: _Target
+    cells: "_Points", images: Comparison, mapped: Tensor, target: _Target
 ) -> tuple[Tensor, Tensor]:
     """The corners' shares of the gradient and the Hessian, and the sums of costs and squares."""
-    values, slopes = found.with_slopes(cells.spread(mapped, target.corners))
-    # Each image's slope carries its own noise, so their mean is the better guide.
-    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, 0.5)
+    values, slopes = images.found.with_slopes(cells.spread(mapped, target.corners))
+    # Each image's slope carries its own noise, so a mix is the better guide. Unless the moving
+    # image was pulled, the motion has bent its slopes, and they count less.
+    share = 0.75 if images.unwarp is None else 0.5
+    residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, share)
     costs = point_costs(residuals)
     weighted = slopes * (target.counted / costs)
     terms = weighted * residuals, *(weighted[axis:] * slopes[axis] for axis in range(3))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from lipreg.cores import in_parallel
 from lipreg.fields.rigid import nearest_turn
 from lipreg.fields.sampling import as_tensor
 from lipreg.geometry import mapped
@@ -65,7 +66,9 @@ class Search:
     def __init__(self, fixed: Sketch, moving: Sketch) -> None:
         self._swapped = moving.amount < fixed.amount
         self._own, self._other = (moving, fixed) if self._swapped else (fixed, moving)
-        self._fits = [linear_fit(self._own, self._other, r.blur_mm, r.points) for r in ROUNDS]
+        self._fits = in_parallel(
+            lambda r: linear_fit(self._own, self._other, r.blur_mm, r.points), ROUNDS
+        )
         self._centres = self._own.centre, self._other.centre
 
     def start(self) -> Start:
@@ -82,7 +85,8 @@ class Search:
             start = self._preferred(start, self._best(fine, FINE_ROUND))
 
         def best_turned(turns: list[np.ndarray]) -> Start:
-            return self._best([*map(self._centred, turns), *(shifts.best(t, 1)[0] for t in turns)])
+            shifted = in_parallel(lambda turn: shifts.best(turn, 1)[0], turns)
+            return self._best([*map(self._centred, turns), *shifted])
 
         if start.score < CONVINCING:
             start = self._preferred(start, best_turned(TURNS), LEAST_SCORE)
