@@ -1,6 +1,11 @@
 """How fast a registration is: python -m benchmarks.speed STUDY PAIR_FOLDER... [--device cuda]"""
 
 import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -39,7 +44,8 @@ def fit(folder: Path, device: str) -> None:
 
 
 def loops(folder: Path, device: str) -> None:
-    """The matrix products of the two inner loops over their whole time, beside the machine's."""
+    """The matrix products of the two inner loops over their whole time, beside one core's rate."""
+    torch.set_num_threads(1)
     if device != "cpu":
         raise SystemExit("loops measures the CPU only: replayed steps cannot be counted")
     square = torch.randn(2048, 2048, device=device)
@@ -79,7 +85,29 @@ def whole(folder: Path, device: str) -> None:
     with TemporaryDirectory() as output:
         images = (folder / f"{side}.nii.gz" for side in SIDES)
         elapsed, peak = command("register", *images, "--device", device, "-o", output)
-    print(f"{folder.name}: {elapsed:.1f} s, {peak:.2f} GB")
+        fitting = json.loads(Path(output, "summary.json").read_text())["seconds"]
+    print(f"{folder.name}: {elapsed:.1f} s, {elapsed - fitting:.1f} beside the fit; {peak:.2f} GB")
+
+
+def shared(folder: Path, device: str) -> None:
+    """Two jobs in a row and at once: as commands, and as scripts that import torch first."""
+    images = [folder / f"{side}.nii.gz" for side in SIDES]
+    script = f"import sys, torch, lipreg; lipreg.register(*sys.argv[1:], device={device!r})"
+
+    def as_command(_: int) -> None:
+        with TemporaryDirectory() as output:
+            command("register", *images, "--device", device, "-o", output)
+
+    def as_script(_: int) -> None:
+        subprocess.run([sys.executable, "-c", script, *images], check=True)
+
+    def two(job: Callable[[int], None], at_once: int) -> None:
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(job, range(2)))
+
+    for name, job in (("commands", as_command), ("scripts", as_script)):
+        row, once = (seconds(partial(two, job, at_once)) for at_once in (1, 2))
+        print(f"{folder.name}: two {name} take {row:.1f} s in a row, and {once:.1f} s at once")
 
 
 def scaling(folder: Path, device: str) -> None:
@@ -96,7 +124,7 @@ def scaling(folder: Path, device: str) -> None:
             whole(copy, device)
 
 
-STUDIES = {study.__name__: study for study in (fit, loops, whole, scaling)}
+STUDIES = {study.__name__: study for study in (fit, loops, whole, shared, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

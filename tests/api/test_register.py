@@ -11,10 +11,13 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import lipreg
+from lipreg import cores
+from lipreg.fields.sampling import values_at
 from lipreg.geometry import Grid, Volume
 from lipreg.io.fields import read_field
 from lipreg.io.images import to_sitk
 from lipreg.phantom import breathing_phantom
+from lipreg.registration.default import stages
 from lipreg.registration.default.stages import fit_stages
 from lipreg.registration.methods import METHODS
 from lipreg.registration.problem import Fit
@@ -72,13 +75,37 @@ def test_same_run_same_result_with_no_landmarks_and_random_state_untouched(phant
     assert_same(again, result, phantom, mm=0)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"network": "siren", "quality": "fast"}, {"quality": "default"}, {"quality": "best"}],
-)
-def test_other_networks_and_schedules(phantom, options):
-    other = lipreg.register(phantom.fixed, phantom.moving, **options)
+def test_the_other_network(phantom):
+    other = lipreg.register(phantom.fixed, phantom.moving, network="siren", quality="fast")
     assert errors(other, phantom.fixed_points, phantom.moving_points).mean() < GOOD_MM
+
+
+def test_the_best_is_the_mean_of_fits_that_differ(phantom, monkeypatch):
+    fits, fit_once = [], stages._fit_once
+
+    def quickly(problem, _, *options):
+        fits.append(fit_once(problem, "fast", *options))
+        return fits[-1]
+
+    monkeypatch.setattr(stages, "_fit_once", quickly)
+    monkeypatch.setattr(stages, "BEST_FITS", 2)
+    best = lipreg.register(phantom.fixed, phantom.moving, quality="best")
+    points = phantom.fixed_points[values_at(fits[0].wall.depth, phantom.fixed_points)[:, 0] > 8]
+    first, second = (values_at(fit.lattice, points) for fit in fits)
+    apart = np.abs(best.to_moving(points) - points - (first + second) / 2).mean(1)
+    assert np.median(apart) < 0.2 * np.median(np.abs(first - second).mean(1) / 2)
+    assert errors(best, phantom.fixed_points, phantom.moving_points).mean() < GOOD_MM
+
+
+def test_the_cores_do_not_change_the_field(phantom, result, monkeypatch):
+    before = torch.get_num_threads()
+    monkeypatch.setattr(cores, "_allowed_cores", lambda: 3)
+    torch.set_num_threads(3 if before == 1 else 1)
+    try:
+        again = lipreg.register(phantom.fixed, phantom.moving, quality="fast")
+    finally:
+        torch.set_num_threads(before)
+    assert np.array_equal(again.deformation.lattice.array, result.deformation.lattice.array)
 
 
 def test_the_inverse_needs_no_second_fit(phantom, result):

@@ -42,7 +42,7 @@ def test_sparse_affine_data_give_the_affine_field_everywhere(monkeypatch):
     truth = planar(linear_field(COARSE, GRADIENT).array)
     known = torch.rand(COARSE.shape, generator=torch.Generator().manual_seed(0)) < 0.1
     hessian = 0.1 * known * torch.eye(3).view(3, 3, 1, 1, 1)
-    energy = bending.Bending(COARSE, torch.ones(1, *COARSE.shape))
+    energy = bending.Bending(COARSE, torch.ones(1, *COARSE.shape), 0.25, 1.0)
     step = energy.step(
         0 * truth, -(hessian * truth).sum(1), lambda d: (hessian * d).sum(1), torch.tensor(30.0)
     )
@@ -51,7 +51,7 @@ def test_sparse_affine_data_give_the_affine_field_everywhere(monkeypatch):
 
 def test_the_refinement_improves_on_the_networks(phantom, monkeypatch):
     refined = tre(phantom, quality="fast", region="lungs")
-    monkeypatch.setitem(schedules.SCHEDULES, "fast", (schedules.SCHEDULES["fast"][0], []))
+    monkeypatch.setitem(schedules.SCHEDULES, "fast", (schedules.SCHEDULES["fast"][0], [], []))
     assert refined < 0.7 * tre(phantom, quality="fast", region="lungs")
 
 

@@ -34,7 +34,7 @@ class Level(NamedTuple):
     point_mm3: float  # one point is compared in each such volume
     rim: float = 1.0  # the weight of points on the mask's rim
     rigidity: float = 1.0
-    outside: float = 0.06  # its share outside the mask, so that one lung holds the other back less
+    outside: float = 0.05  # its share outside the mask, so that one lung holds the other back less
 
 
 class Field(NamedTuple):
@@ -141,7 +141,7 @@ def _compared(
     values, slopes = images.found.with_slopes(cells.spread(mapped, target.corners))
     # Each image's slope carries its own noise, so a mix is the better guide. Unless the moving
     # image was pulled, the motion has bent its slopes, and they count less.
-    share = 0.75 if images.unwarp is None else 0.5
+    share = 0.65 if images.unwarp is None else 0.5
     residuals, slopes = values.sub_(target.values), slopes.lerp_(target.slopes, share)
     costs = point_costs(residuals)
     weighted = slopes * (target.counted / costs)

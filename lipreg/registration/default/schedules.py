@@ -31,14 +31,14 @@ def _levels(*rows: tuple[float, float, int, float, float]) -> list[Level]:
 # For a fit inside the masks.
 SCHEDULES: dict[Effort, Schedule] = {
     "fast": Schedule(
-        [Stage(8, 4, 60, 512), Stage(5, 8, 80, 512)],
-        [Level(3, 14, 6, 200)],
+        [Stage(8, 4, 60, 512), Stage(5, 8, 70, 512), Stage(3, 14, 70, 512)],
+        [Level(3, 14, 3, 200)],
         [Level(2, 12, 4, 60), Level(1, 9, 2, 40)],
     ),
     "default": Schedule(
-        [Stage(8, 4, 60, 512), Stage(5, 8, 80, 512)],
-        [Level(4, 20, 4, 300, rigidity=0.7), Level(3, 14, 4, 120, rigidity=0.7)],
-        [Level(2, 12, 5, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
+        [Stage(8, 4, 60, 512), Stage(5, 8, 80, 512), Stage(3, 14, 120, 1024)],
+        [Level(3, 12, 4, 100)],
+        [Level(2, 12, 4, 40), Level(1, 8, 3, 20), Level(1, 5, 2, 8, RIM)],
     ),
 }
 # In a whole body, the levels of the cage take the place of the later networks.
