@@ -115,11 +115,13 @@ def in_parallel[T](function: Callable[..., T], *iterables: Iterable[Any]) -> lis
 
     work()
     _count_working(-1)
-    try:
-        for helper in helpers:
-            helper.join()
-    finally:
-        _count_working(1)
+    for helper in helpers:
+        while helper.is_alive():
+            try:
+                helper.join()
+            except BaseException as interruption:  # it must not clean up under a helper's hands
+                errors[-1] = interruption
+    _count_working(1)
     if errors:
         raise errors[min(errors)]
     return results

@@ -1,7 +1,6 @@
 """Trilinear interpolation of a tensor on a grid, at points in LPS mm."""
 
 import math
-from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.nn.functional import grid_sample
 
 from lipreg.cores import in_parallel
 from lipreg.geometry import Grid, Volume
+from lipreg.io.streams import thin_slabs
 from lipreg.nn import full_precision
 
 CPU = torch.device("cpu")
@@ -48,11 +48,9 @@ def slab_size(device: torch.device) -> int:
     return 2**24 if device.type == "cuda" else 2**20
 
 
-def slabs(grid: Grid, device: torch.device = CPU) -> Iterator[slice]:
+def slabs(grid: Grid, device: torch.device = CPU) -> list[slice]:
     """Runs of whole slices, so that work on a large grid needs little memory."""
-    step = max(slab_size(device) // (grid.shape[1] * grid.shape[2]), 1)
-    for start in range(0, grid.shape[0], step):
-        yield slice(start, min(start + step, grid.shape[0]))
+    return thin_slabs(grid.shape, slab_size(device))
 
 
 def rows_of(grid: Grid, rows: slice) -> Grid:

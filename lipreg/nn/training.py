@@ -56,6 +56,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
 def fitting(device: torch.device) -> Iterator[None]:
     """Undo a caller's inference mode, `no_grad` and reduced precision."""
     with torch.inference_mode(False), torch.enable_grad(), full_precision(device):
+        if device.type == "cuda":  # torch loads these on first use, which two threads cannot share
+            torch.ones(1, 1, device=device).inverse()
         yield
 
 
