@@ -81,16 +81,14 @@ class Sampler:
         last, to_index = np.array(grid.shape) - 1, np.linalg.inv(grid.affine)[:3]
         # grid_sample wants [-1, 1] along each axis, fastest axis first.
         to_unit = (to_index * 2 / np.maximum(last, 1)[:, None] - np.eye(4)[3])[::-1]
-        table = np.c_[to_index, to_unit, last, np.maximum(last - 1, 0)]
-        parts = (
-            as_tensor(table, dtype=np.float64).to(values).split_with_sizes([3, 1] * 2 + [1] * 2, 1)
-        )
-        self._to_index, self._origin, self._to_unit, self._centre, self._last, self._last_cell = (
-            parts
-        )
-        self._steps = (
-            np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1]) * (last > 0)
-        ).tolist()
+        # One table travels to the device, and its columns are views.
+        columns = np.c_[to_index, to_unit, last, np.maximum(last - 1, 0)]
+        table = as_tensor(columns, dtype=np.float64).to(values)
+        self._to_index, self._origin = table[:, :3], table[:, 3:4]
+        self._to_unit, self._centre = table[:, 4:7], table[:, 7:8]
+        self._last, self._last_cell = table[:, 8:9], table[:, 9:]
+        strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
+        self._steps = (strides * (last > 0)).tolist()
 
     def __call__(self, points: Tensor) -> Tensor:
         """(N, 3) points to (N, channels) values, which are differentiable."""
@@ -102,9 +100,8 @@ class Sampler:
         result, size = self.values.new_empty(len(self.values), len(points)), 8 * chunk_size(CPU)
 
         def fill(some: Tensor, out: Tensor) -> None:
-            corners, shares = self._corners(
-                self._indices(some).clamp_(min=0).clamp_(max=self._last)
-            )
+            indices = self._indices(some).clamp_(min=0).clamp_(max=self._last)
+            corners, shares = self._corners(indices)
             for share in shares[:2]:
                 corners = corners[0].lerp_(corners[1], share)
             torch.lerp(corners[0], corners[1], shares[2], out=out)

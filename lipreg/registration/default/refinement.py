@@ -1,7 +1,6 @@
 """Gauss-Newton steps on a lattice: each sees the whole mask, where a network sees a batch."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,19 +11,16 @@ from torch import Tensor
 from lipreg.cores import in_parallel
 from lipreg.fields.filters import resize
 from lipreg.fields.jacobians import dot
-from lipreg.fields.sampling import CORNERS, Sampler, as_tensor, chunk_size, world_points
+from lipreg.fields.sampling import Sampler, world_points
 from lipreg.geometry import Grid, Volume
 from lipreg.registration.default.bending import Bending
+from lipreg.registration.default.cell_points import CellPoints
 from lipreg.registration.default.restraint import Restraint, Taut
 from lipreg.registration.similarity import point_costs
 
 # The weight of bending, in mm², for each unit of the residuals' variance.
 RIGIDITY = 650.0
 LEAST_VARIANCE = 0.005  # so that images without noise still get a smooth field
-# A cell is compared if its centre has this share of the mask's fullest coverage.
-LEAST_COVERAGE = 0.1
-# Steps of the R2 sequence, which spreads any number of points evenly over a square.
-SPREAD = (0.754878, 0.569840)
 
 
 class Level(NamedTuple):
@@ -87,17 +83,17 @@ def refine(
     `anchor` is the stiffness with which each node is held where it starts.
     """
     (field, grid), unwarp = start, images.unwarp
-    cells = _Points(images.coverage, grid, level.point_mm3, field.device)
+    cells = CellPoints(images.coverage, grid, level.point_mm3, field.device)
     nodes = world_points(grid, field.device).movedim(-1, 0)
     inside = images.coverage(nodes.flatten(1).T).view(1, *grid.shape)
     bending = Bending(grid, inside, level.outside, level.rigidity)
 
-    def target_in(corners: Tensor, mapped: Tensor = nodes + field) -> _Target:
+    def target_in(mapped: Tensor, corners: Tensor) -> _Target:
         points = cells.spread(nodes, corners)
         counted = images.counted(points, cells.spread(mapped, corners))
         return _Target(corners, counted, *images.wanted.with_slopes(points))
 
-    targets = in_parallel(target_in, cells.chunks)
+    targets = in_parallel(partial(target_in, nodes + field), cells.chunks)
     weights = torch.cat([target.counted for target in targets])
     count = weights.sum().clamp(min=1e-6)
     # What the rim gives up goes to the core, so a mask that is all rim is fitted like any other.
@@ -135,7 +131,7 @@ class _Target(NamedTuple):
 
 
 def _compared(
-    cells: "_Points", images: Comparison, mapped: Tensor, target: _Target
+    cells: CellPoints, images: Comparison, mapped: Tensor, target: _Target
 ) -> tuple[Tensor, Tensor]:
     """The corners' shares of the gradient and the Hessian, and the sums of costs and squares."""
     values, slopes = images.found.with_slopes(cells.spread(mapped, target.corners))
@@ -164,50 +160,3 @@ def _response(hessian: Tensor, taut: list[Taut], change: Tensor) -> Tensor:
     for springs in taut:
         force += springs.response(change)
     return force
-
-
-class _Points:
-    """The cells of a grid that reach into a mask, with the same points in each.
-
-    They come in `chunks` of (8, N) corners.
-    """
-
-    def __init__(
-        self, mask: Callable[[Tensor], Tensor], grid: Grid, point_mm3: float, device: torch.device
-    ) -> None:
-        centres = world_points(grid.cell_centres(), device)
-        coverage = mask(centres.view(-1, 3)).view(centres.shape[:3])
-        inside = coverage >= LEAST_COVERAGE * coverage.max()
-        strides = np.array([grid.shape[1] * grid.shape[2], grid.shape[2], 1])
-        firsts = (inside.nonzero() * as_tensor(strides, device, np.int64)).sum(1)
-        self._shape = grid.shape
-        self._corners = as_tensor(CORNERS @ strides, device, np.int64)[:, None] + firsts
-        # No two points share a coordinate: rows of them would favour shifts by whole voxels.
-        count = max(round(grid.voxel_volume / point_mm3), 8)
-        places = (np.arange(count)[:, None] + 0.5) * (1 / count, *SPREAD) % 1
-        weights = np.where(CORNERS[:, None], places, 1 - places).prod(2)
-        self._to_points = as_tensor(weights.T, device)
-        self._to_corners = as_tensor(weights / count, device)
-        parts = math.ceil(len(firsts) * count / (8 * chunk_size(device)))
-        self.chunks = [part.contiguous() for part in self._corners.chunk(max(parts, 1), 1)]
-
-    def spread(self, values: Tensor, corners: Tensor) -> Tensor:
-        """(3, *shape) values at the nodes, as (N, 3) values at the points of some cells."""
-        gathered = values.flatten(1).gather(1, corners.view(1, -1).expand(3, -1))
-        return _each(self._to_points, gathered.view(3, 8, -1)).flatten(1).T
-
-    def shared(self, values: Tensor) -> Tensor:
-        """(channels, N) values at the points of some cells, shared among their 8 corners."""
-        return _each(self._to_corners, values.unflatten(1, (len(self._to_points), -1)))
-
-    def collect(self, shares: Sequence[Tensor]) -> Tensor:
-        """The (channels, *shape) sums of what was `shared` in every chunk."""
-        sums = shares[0].new_zeros(len(shares[0]), math.prod(self._shape))
-        # One corner at a time, no index repeats, and so a GPU adds in a fixed order.
-        for share, corner in zip(torch.cat(list(shares), 2).unbind(1), self._corners, strict=True):
-            sums.index_add_(1, corner, share)
-        return sums.unflatten(1, self._shape)
-
-
-def _each(matrix: Tensor, stack: Tensor) -> Tensor:
-    return torch.bmm(matrix.expand(len(stack), -1, -1), stack)
