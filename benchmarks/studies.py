@@ -101,7 +101,7 @@ def volumes(folders: list[Path]) -> None:
         images, (fixed, moving), _ = PairFolder(folder.name, folder).read()
         if fixed is None or moving is None:
             sys.exit(f"{folder} needs both masks")
-        (row,) = lipreg.maps(lipreg.register(*images), labels=fixed).table
+        row = lipreg.maps(lipreg.register(*images), labels=fixed).table[-1]  # the mask's own
         true_ml = np.count_nonzero(moving.array) * moving.grid.voxel_volume / 1000
         print(f"{folder.name}: {row['moving_ml'] / true_ml - 1:+.2%} of {true_ml:.0f} ml")
 
