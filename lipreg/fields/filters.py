@@ -11,11 +11,11 @@ from torch import Tensor
 from lipreg.cores import in_parallel
 from lipreg.fields.sampling import CPU, as_tensor, empty
 from lipreg.geometry import Grid, Volume
+from lipreg.io.streams import SLAB_VOXELS
 
 # The outputs of one product: along an axis, and in the fewest slices that are made at once. A CPU
 # gains by skipping a band's zeros and by staying in its cache, and a GPU by fewer launches.
 _BLOCKS = {"cpu": (32, 8), "cuda": (1024, 256)}
-SLAB_VOXELS = 2**18  # small slices come in thicker slabs
 FILLING_MM = (30.0, 10.0, 3.0)  # the blurs that continue an image, far from its edge and near it
 
 
@@ -158,6 +158,7 @@ def _weighed(values: Tensor, kernels: Sequence[np.ndarray]) -> Tensor:
 def _banded(kernels: Sequence[np.ndarray], device: torch.device) -> _Bands:
     """Of (new, old) weights for each axis, which it normalises."""
     size, least = _BLOCKS[device.type]
+    # Small slices come in thicker slabs.
     slices = max(SLAB_VOXELS // (max(kernels[1].shape) * max(kernels[2].shape)), least)
 
     def blocks(kernel: np.ndarray, most: int) -> list[_Block]:
